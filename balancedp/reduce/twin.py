@@ -1,0 +1,44 @@
+"""The weighted sum in plain torch: the kernels' reference, and what serves where they cannot."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The precision of the weights, products and partial sums for real tensors of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def weighted_sum(
+    tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor | None = None
+) -> Tensor:
+    """Sums checked arguments. `out` is written last, so it may overlap anything."""
+    if tensors[0].is_complex():
+        # A complex product would add inf * 0 to one part when the other is infinite.
+        parts = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
+        real = _accumulate(parts, weights, out is not None).to(parts[0].dtype)
+        total = torch.view_as_complex(real)
+    else:
+        total = _accumulate(tensors, weights, out is not None)
+    return total.to(tensors[0].dtype) if out is None else out.copy_(total)
+
+
+def _accumulate(
+    tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, overwritten: bool
+) -> Tensor:
+    dtype = accumulator_dtype(tensors[0].dtype)
+    factors: Sequence[float | Tensor]
+    copy = False
+    if isinstance(weights, Tensor):
+        # Backward reads the factors of each product, which writing `out` could change.
+        copy = overwritten and weights.requires_grad and torch.is_grad_enabled()
+        factors = weights.to(tensors[0].device, dtype, copy=overwritten).unbind()
+    else:
+        factors = weights
+    # `add(alpha=)` fuses the product on some devices only. Unfused, every path gives the same bits.
+    total = tensors[0].to(dtype, copy=copy) * factors[0]
+    for tensor, factor in zip(tensors[1:], factors[1:], strict=True):
+        total = total + tensor.to(dtype, copy=copy) * factor
+    return total
