@@ -39,6 +39,6 @@ def _accumulate(
         factors = weights
     # `add(alpha=)` fuses the product on some devices only. Unfused, every path gives the same bits.
     total = tensors[0].to(dtype, copy=copy) * factors[0]
-    for tensor, factor in zip(tensors[1:], factors[1:], strict=True):
-        total = total + tensor.to(dtype, copy=copy) * factor
+    for index in range(1, len(tensors)):
+        total = total + tensors[index].to(dtype, copy=copy) * factors[index]
     return total

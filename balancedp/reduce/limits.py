@@ -1,0 +1,60 @@
+"""What the compiled kernels can sum. The twin takes everything else."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+MAX_SOURCES = 16
+# In the order of `Dtype` in csrc/weighted_sum.h.
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def kernel_can_sum(
+    tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor | None
+) -> bool:
+    """Whether a loop over raw memory gives what the twin would, for these checked arguments."""
+    if _torch_is_watching() or len(tensors) > MAX_SOURCES or tensors[0].dtype not in DTYPES:
+        return False
+    arrays = tensors if out is None else [*tensors, out]
+    grad_mode = torch.is_grad_enabled()
+    for tensor in [*arrays, weights] if isinstance(weights, Tensor) else arrays:
+        if (
+            type(tensor) not in (Tensor, torch.nn.Parameter)
+            or (grad_mode and tensor.requires_grad)
+            or tensor.is_neg()
+            or not torch._C._has_storage(tensor)  # sparse, or batched by is_grads_batched
+            or not tensor.data_ptr()  # empty, on the meta device, or autograd's lazy zeros
+        ):
+            return False
+    return _laid_out_alike(arrays) and (out is None or not _partly_overlaps(out, tensors))
+
+
+def _torch_is_watching() -> bool:
+    """Whether a tracer, transform or mode needs to see each operation."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or forward_ad._current_level >= 0
+    )
+
+
+def _laid_out_alike(tensors: Sequence[Tensor]) -> bool:
+    """Whether each fills one block of memory in the same order, as channels-last tensors do."""
+    if all(map(Tensor.is_contiguous, tensors)):
+        return True
+    shape, strides = tensors[0].shape, tensors[0].stride()
+    filled = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != filled:
+            return False
+        filled *= size
+    return all(tensor.stride() == strides for tensor in tensors)
+
+
+def _partly_overlaps(out: Tensor, tensors: Sequence[Tensor]) -> bool:
+    start, size = out.data_ptr(), out.nbytes
+    return any(0 < abs(tensor.data_ptr() - start) < size for tensor in tensors)
