@@ -3,6 +3,9 @@
 
 // A build that defines TARGET supplies the intrinsics too, as the tests do to emulate them.
 #if defined(BALANCEDP_X86) && !defined(TARGET)
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own header
+#endif
 #include <immintrin.h>
 #define TARGET __attribute__((target("avx512f")))
 #endif
