@@ -1,0 +1,1 @@
+"""How many samples each device gets. Pure NumPy: nothing here imports torch."""

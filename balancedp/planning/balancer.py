@@ -1,0 +1,176 @@
+"""Turns measured steps into sizes, and changes them only for a real gain."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from balancedp.planning.costs import Costs, Team, team_of
+from balancedp.planning.history import History, Timing
+from balancedp.planning.plan import Grain, Sizes
+
+_LEAST_GAIN = 0.015  # of a step: each new shape costs autotuning, compilation and allocation
+_TEAM_GAIN = 0.04  # of a step, to change which devices take part
+_SETTLED = 5  # measured steps after which a fit is trusted
+_FIRST_TRIAL, _USUAL_TRIAL = 8, 64  # steps between trials of other devices, at first and later
+_TRIAL_BUDGET = 0.01  # of the running time, that trials may cost in the long run
+_WARM_UP = 1.5  # a size's first run counts only if it took less than this many second runs
+
+
+class Balancer:
+    """Ask it for `sizes`, run the step, and let it `observe` the timing, at once or later.
+
+    A team is the set of devices that take part. Each team has its own fit, since devices can
+    slow each other down. The team that is not in use is tried again now and then.
+    """
+
+    def __init__(self, speeds: Sequence[float]) -> None:
+        """`speeds` is a first guess, in any unit."""
+        self._everyone: Team = tuple(range(len(speeds)))
+        self._costs = Costs.from_speeds(np.array(speeds, dtype=float))  # behind today's sizes
+        self._history = History(self._everyone, self._costs)
+        self._others: dict[Team, Costs] = {}
+        self._splits: dict[tuple[int, Grain], Sizes] = {}
+        self._grain = Grain()
+        self._use_all = True  # until measured, no member of the team is left out
+        self._seen: set[Sizes] = set()
+        self._first_run: Timing | None = None
+        self._strays = 0
+        self._largest_work = 0.0
+        self._since_trial, self._trial_gap = 0, _FIRST_TRIAL
+        self.steps = 0
+
+    @property
+    def team(self) -> Team:
+        return self._history.team
+
+    @property
+    def settled(self) -> bool:
+        """False while each new timing may change the sizes, and so is worth waiting for."""
+        return len(self._history) >= _SETTLED and not self._history.uneasy
+
+    @property
+    def speeds(self) -> list[float]:
+        """Each device's speed relative to the fastest."""
+        per_sample = self._history.costs.per_sample
+        return list((per_sample.min() / per_sample).tolist())
+
+    def sizes(self, total: int, grain: Grain, scale: float = 1.0) -> Sizes:
+        self._grain = grain
+        if self.team != self._everyone and total * scale > 2 * self._largest_work:
+            self._try(self._everyone)  # what did not pay for a small batch may for this one
+        self._largest_work = max(self._largest_work, total * scale)
+        return self._split(total)
+
+    def observe(self, timing: Timing) -> None:
+        self.steps += 1
+        if team_of(timing.sizes) != self.team and not self._follow_stray(timing):
+            return
+        self._strays = 0
+        timings = self._warm(timing)
+        changed = [self._history.add(each) for each in timings]
+        if not timings:
+            return
+        self._since_trial += 1
+        if any(changed):
+            self._others.clear()
+            self._trial_gap = _FIRST_TRIAL
+        if not self._change_team(timing):
+            self._rebalance(timing)
+            self._consider_trial(timing, now=any(changed) and self.team != self._everyone)
+
+    def _split(self, total: int) -> Sizes:
+        key = total, self._grain
+        if key not in self._splits:
+            if len(self._splits) > 1024:
+                self._splits.clear()
+            self._splits[key] = self._costs.split(self.team, *key, use_all=self._use_all)
+        return self._splits[key]
+
+    def _follow_stray(self, timing: Timing) -> bool:
+        """Batches too small for the team: ignores one, but takes a second as the new normal."""
+        if timing.sizes != self._split(sum(timing.sizes)):
+            return False  # planned before the last change
+        self._strays += 1
+        if self._strays < 2:
+            return False
+        self._join(team_of(timing.sizes), self._costs)
+        self._largest_work = sum(timing.sizes) * timing.scale * 0.75
+        return True
+
+    def _warm(self, timing: Timing) -> list[Timing]:
+        """Holds back the first run of new sizes, which pays for autotuning and allocation."""
+        first, self._first_run = self._first_run, None
+        new = timing.sizes not in self._seen
+        if len(self._seen) > 1024:
+            self._seen.clear()
+        self._seen.add(timing.sizes)
+        if first is None and new:
+            self._first_run = timing
+            return []
+        if first is not None and first.sizes == timing.sizes:
+            pairs = zip(first.busy, timing.busy, strict=True)
+            if all(a / first.scale <= _WARM_UP * b / timing.scale for a, b in pairs):
+                return [first, timing]
+        return [timing]
+
+    def _rebalance(self, timing: Timing) -> None:
+        history, total = self._history, sum(timing.sizes)
+        costs, now = history.costs, self._split(total)
+        spent = costs.step_time(now, timing.scale)
+        # A guess gives way to any measurement; after that, a gain must stand out from the noise.
+        doubt = 0.0 if self._use_all else history.noise / len(history) ** 0.5
+        goal = spent * (1 - _LEAST_GAIN) / (1 + doubt * (2 if len(history) < 8 else 4))
+        if self._use_all and len(history) >= 2:
+            self._use_all = False
+            self._splits = {(total, self._grain): now}
+        if costs.lower_bound(self.team, total, timing.scale) >= goal and not costs.knee.any():
+            return
+        if costs.step_time(costs.split(self.team, total, self._grain), timing.scale) < goal:
+            self._costs, self._splits, self._use_all = costs, {}, False
+
+    def _change_team(self, timing: Timing) -> bool:
+        """Moves to a team that is clearly faster than this one can be."""
+        history, total = self._history, sum(timing.sizes)
+        rivals = dict(self._others)
+        if len(history) >= _SETTLED:
+            rivals = dict.fromkeys(history.costs.smaller_teams(self.team), history.costs) | rivals
+
+        def best_time(team: Team, costs: Costs) -> float:
+            return costs.step_time(costs.split(team, total, self._grain), timing.scale)
+
+        limit = history.costs.step_time(timing.sizes, timing.scale) * (1 - _TEAM_GAIN)
+        times = {
+            team: best_time(team, costs)
+            for team, costs in rivals.items()
+            if costs.lower_bound(team, total, timing.scale) < limit
+        }
+        if not times:
+            return False
+        winner, own = min(times, key=times.__getitem__), best_time(self.team, history.costs)
+        if times[winner] >= own * (1 - _TEAM_GAIN):
+            return False
+        waste = own / times[winner] - 1
+        self._trial_gap = min(self._trial_gap, max(_USUAL_TRIAL, int(waste / _TRIAL_BUDGET)))
+        self._join(winner, rivals[winner])
+        return True
+
+    def _consider_trial(self, timing: Timing, *, now: bool) -> None:
+        if not now and self._since_trial < self._trial_gap:
+            return
+        if self.team != self._everyone:
+            self._try(self._everyone)
+        elif timing.host_bound and len(self.team) > 1:
+            self._try((0,))  # no fit can foresee how much faster one thread runs alone
+
+    def _try(self, team: Team) -> None:
+        self._trial_gap *= 2
+        self._join(team, self._others.get(team, self._history.costs))
+        self._use_all = True
+
+    def _join(self, team: Team, costs: Costs) -> None:
+        if len(self._history):
+            self._others[self.team] = self._history.costs
+        self._others.pop(team, None)
+        self._history = History(team, costs, self._history.noise)
+        self._costs, self._splits = costs, {}
+        self._use_all, self._since_trial = False, 0

@@ -1,0 +1,61 @@
+"""What a step costs, and which devices are worth using."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from balancedp.planning.plan import Grain, Sizes
+from balancedp.planning.solver import Floats, finish_times, solve, solve_with_all
+
+Team = tuple[int, ...]  # positions in the device list
+
+
+def team_of(sizes: Sizes) -> Team:
+    return tuple(k for k, size in enumerate(sizes) if size)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Device k takes `scale * per_sample[k] * (knee[k] + n)` seconds for n samples.
+
+    `scale` is the size of a sample. The knee is the fixed cost counted in samples, so it stays
+    valid when a device changes speed. A toll is what everyone waits for because the device takes
+    part: its copies and its term in the reduction.
+    """
+
+    per_sample: Floats
+    knee: Floats
+    toll: Floats
+
+    @classmethod
+    def from_speeds(cls, speeds: Floats) -> "Costs":
+        return cls(1 / speeds, np.zeros(len(speeds)), np.zeros(len(speeds)))
+
+    def step_time(self, sizes: Sizes, scale: float) -> float:
+        counts = np.array(sizes)
+        busy = finish_times(self.per_sample * self.knee, self.per_sample, counts)
+        return float(scale * busy.max() + self.toll[counts > 0].sum())
+
+    def split(self, team: Team, total: int, grain: Grain, *, use_all: bool = False) -> Sizes:
+        """The best sizes for the devices in `team`, with zeros for the rest."""
+        members = list(team)
+        per_sample = self.per_sample[members]
+        sizes = np.zeros(len(self.per_sample), dtype=np.int64)
+        method = solve_with_all if use_all else solve
+        sizes[members] = method(per_sample * self.knee[members], per_sample, total, grain)
+        return tuple(sizes.tolist())
+
+    def smaller_teams(self, team: Team) -> list[Team]:
+        """The parts of `team` that may beat it: without its worst payers, or one device alone."""
+        members = np.array(team)
+        # A device gives its speed and costs its toll.
+        ranked = members[np.argsort(self.toll[members] * self.per_sample[members], kind="stable")]
+        parts = [tuple(sorted(ranked[:count].tolist())) for count in range(1, len(team))]
+        fastest = int(members[np.argmin(self.per_sample[members])])
+        return [part for part in dict.fromkeys([*parts, (team[0],), (fastest,)]) if part != team]
+
+    def lower_bound(self, team: Team, total: int, scale: float) -> float:
+        """The team's step time if samples could be cut finely; far cheaper than `split`."""
+        members = list(team)
+        level = (total + self.knee[members].sum()) / (1 / self.per_sample[members]).sum()
+        return float(scale * level + self.toll[members].sum())

@@ -1,0 +1,161 @@
+"""The recent steps of one set of devices, and the costs that they imply."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from balancedp.planning.costs import Costs, Team
+from balancedp.planning.plan import Sizes
+from balancedp.planning.solver import Floats
+
+WINDOW = 64  # steps remembered
+_RUNS = np.arange(3, 9)  # a change of speed shows as a run of this many unusual steps
+_LEAST_CHANGE = 0.04  # in log time; a smaller one is left to the moving average
+_FIXED_PARTS = np.linspace(0, 0.95, 39)  # candidates for the fixed part of a device's time
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One measured step, in seconds. Tuples have an entry for each device."""
+
+    sizes: Sizes
+    busy: tuple[float, ...]  # computing, without the waits before it
+    link: tuple[float, ...]  # receiving weights and inputs
+    whole: float
+    scale: float = 1.0  # the size of a sample, in any unit
+    host_bound: bool = False  # the threads seem to have queued for the interpreter
+
+
+class History:
+    """Fits `Costs` to steps.
+
+    Speeds come from comparing devices within a step, in logarithms. Whatever slows all devices
+    alike, such as a longer batch, cancels there and cannot move the split.
+    """
+
+    def __init__(self, team: Team, prior: Costs, noise: float = 0.0) -> None:
+        self.team = team
+        self.costs = prior
+        self.noise = noise  # the spread of one device's log time from step to step
+        self.uneasy = False  # the last step was unusual: a change may be under way
+        self._members = list(team)
+        self._prior_knee = prior.knee[self._members]
+        self._prior_noise = noise
+        self._rows = np.empty((0, 3 * len(team) + 2))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, timing: Timing) -> bool:
+        """Refits with one more step, and says whether a device has changed its speed."""
+        sizes, busy, link = (
+            np.array(values, dtype=float)[self._members]
+            for values in (timing.sizes, timing.busy, timing.link)
+        )
+        overhead = max(0.0, timing.whole - busy.max())
+        log_times = np.log(np.maximum(busy, 1e-9) / timing.scale)
+        row = np.concatenate([sizes, log_times, link, [timing.scale, overhead]])
+        self._rows = np.vstack([self._rows[1 - WINDOW :], row])
+        run = self._changed_run()
+        if run:
+            self._rows = self._rows[-run:]
+            self._prior_knee = self.costs.knee[self._members]
+            self._prior_noise = self.noise
+        self._refit()
+        return run > 0
+
+    def _columns(self) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+        rows, count = self._rows, len(self.team)
+        sizes, log_times, links = (rows[:, k * count : (k + 1) * count] for k in range(3))
+        return sizes, log_times, links, rows[:, -2], rows[:, -1]
+
+    def _rates(self, knee: Floats) -> tuple[Floats, Floats]:
+        """Log seconds for each sample: each device against its step's mean, and that mean."""
+        sizes, log_times, *_ = self._columns()
+        rates = log_times - np.log(knee + sizes)
+        level = rates.mean(axis=1, keepdims=True)
+        return rates - level, level
+
+    def _changed_run(self) -> int:
+        """How many of the last steps belong to a new speed; 0 if none do."""
+        contrasts, level = self._rates(self.costs.knee[self._members])
+        scales = self._columns()[3]
+        # A device that works alone can only be compared with its own past.
+        series = level if len(self.team) == 1 and np.ptp(scales) == 0 else contrasts
+        count = len(series)
+        self.uneasy = False
+        if count < 4:
+            return 0
+        spread = max(_spread(series), self._prior_noise * 0.7 if count < 12 else 0.0)
+        spread *= 1 + 4 / count  # few steps can understate it
+        offsets = series - _median(series[: max(2, count - _RUNS[-1])])
+        self.uneasy = bool(np.abs(offsets[-1]).max() > max(3.5 * spread, 2 * _LEAST_CHANGE))
+        best, best_score = 0, 1.0
+        for run in _RUNS[_RUNS <= count - 2].tolist():
+            recent = offsets[-run:]
+            shift = recent.mean(axis=0)
+            needed = max(4 * spread * (1 / run + 1 / (count - run)) ** 0.5, _LEAST_CHANGE)
+            score = np.abs(shift) / needed
+            if score.max() > best_score:
+                # A spike or two is no change: the run must start, end and mostly stay shifted.
+                shifted = recent * np.sign(shift) > 0.4 * np.abs(shift)
+                lasting = shifted[0] & shifted[-1] & (shifted.sum(axis=0) >= max(3, 0.7 * run))
+                if (score * lasting).max() > best_score:
+                    best, best_score = run, float((score * lasting).max())
+        return best
+
+    def _refit(self) -> None:
+        _, _, links, _, overheads = self._columns()
+        knee = self._fit_knee()
+        contrasts, level = self._rates(knee)
+        count, devices = contrasts.shape
+        spread = _spread(contrasts) * (devices / max(1, devices - 1)) ** 0.5
+        trust = min(1.0, count / 12) if self._prior_noise else 1.0
+        self.noise = trust * spread + (1 - trust) * self._prior_noise
+
+        centre, limit = _median(contrasts), 2.5 * self.noise
+        rates = centre + np.clip(contrasts - centre, -limit, limit).mean(axis=0)
+        per_sample, knees, toll = (
+            array.copy() for array in (self.costs.per_sample, self.costs.knee, self.costs.toll)
+        )
+        measured = np.exp(rates + _median(level[-16:]))
+        # Absent devices keep their standing beside the measured ones.
+        per_sample *= np.exp(np.log(measured / per_sample[self._members]).mean())
+        per_sample[self._members], knees[self._members] = measured, knee
+        # The first device holds the weights, so it is the others that cause the overhead.
+        cause = np.where(np.array(self.team) > 0, _median(links[-16:]), 0.0) + 1e-12
+        toll[self._members] = _median(overheads[-16:]) * cause / cause.sum()
+        self.costs = Costs(per_sample, knees, toll)
+
+    def _fit_knee(self) -> Floats:
+        """Each device's fixed cost, from steps that had the same samples in different numbers."""
+        sizes, log_times, _, scales, _ = self._columns()
+        alike = scales == scales[-1]
+        sizes, log_times = sizes[alike], log_times[alike]
+        varied = np.ptp(sizes, axis=0) > 0
+        known: Floats = self.costs.knee[self._members]
+        if not varied.any():
+            return known
+        typical = sizes.mean(axis=0)
+        knees = (_FIXED_PARTS / (1 - _FIXED_PARTS))[:, None] * typical
+        misfit = (log_times - np.log(knees[:, None, :] + sizes)).var(axis=1) * len(sizes)
+        # Noise looks like a fixed cost, so stay near the prior until the evidence is clear.
+        noise = np.sqrt(misfit.min(axis=0) / max(1, len(sizes) - 2))
+        noise = np.maximum(np.maximum(noise, self.noise), 0.005)
+        doubt = np.abs(_FIXED_PARTS[:, None] - self._prior_knee / (self._prior_knee + typical))
+        best = np.argmin(misfit / noise**2 + doubt * 20, axis=0)
+        return np.where(varied, knees[best, np.arange(len(typical))], known)
+
+
+def _median(values: Floats) -> Floats:
+    """Along the first axis; `np.median` takes ten times as long on arrays this small."""
+    ordered = np.sort(values, axis=0)
+    middle: Floats = (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+    return middle
+
+
+def _spread(series: Floats) -> float:
+    """The noisiest column's standard deviation, unmoved by spikes or by a lasting shift."""
+    if len(series) < 2:
+        return 0.0
+    return float(_median(np.abs(np.diff(series, axis=0))).max() / 0.954)

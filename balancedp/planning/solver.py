@@ -1,0 +1,66 @@
+"""The split that minimises the latest finish, for times of the form fixed + per_sample * n."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from balancedp.planning.plan import Grain
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+
+def finish_times(fixed: Floats, per_sample: Floats, sizes: Ints) -> Floats:
+    """When each device is done. An idle device costs nothing."""
+    return np.where(sizes > 0, fixed + per_sample * sizes, 0.0)
+
+
+def solve(fixed: Floats, per_sample: Floats, total: int, grain: Grain) -> Ints:
+    """The best legal sizes; a device gets 0 where it would only delay the others.
+
+    Exact where `grain.step` divides `total`. Otherwise the remainder joins the piece that it
+    delays least.
+    """
+    units, extra = divmod(total, grain.step)
+    sizes = np.zeros(len(fixed), dtype=np.int64)
+    if units < 2 * grain.units:
+        sizes[np.argmin(fixed + per_sample * total)] = total
+        return sizes
+    sizes = _share_units(fixed, per_sample * grain.step, units, grain.units) * grain.step
+    sizes[np.argmin(np.where(sizes > 0, fixed + per_sample * (sizes + extra), np.inf))] += extra
+    return sizes
+
+
+def solve_with_all(fixed: Floats, per_sample: Floats, total: int, grain: Grain) -> Ints:
+    """Like `solve`, but every device gets a piece if there are enough samples."""
+    rest = total - grain.least * len(fixed)
+    if rest < 0:
+        return solve(fixed, per_sample, total, grain)
+    begun = fixed + per_sample * grain.least
+    return grain.least + solve(begun, per_sample, rest, Grain(grain.step))
+
+
+def _share_units(fixed: Floats, per_unit: Floats, units: int, least: int) -> Ints:
+    most_devices = units // least
+
+    def capacity(deadline: float) -> Floats:
+        counts = np.floor((deadline - fixed) / per_unit + 1e-9)
+        return np.where(counts >= least, counts, 0)
+
+    def enough(counts: Floats) -> bool:
+        usable = counts if most_devices >= len(counts) else np.sort(counts)[-most_devices:]
+        return bool(usable.sum() >= units)
+
+    # Bisect for the earliest deadline that the devices can meet together.
+    early, late = float(fixed.min()), float((fixed + per_unit * (units + 1)).min())
+    for _ in range(48):
+        middle = (early + late) / 2
+        early, late = (early, middle) if enough(capacity(middle)) else (middle, late)
+    counts = capacity(late).astype(np.int64)
+
+    order = np.argsort(-counts, kind="stable")
+    counts[order[np.searchsorted(counts[order].cumsum(), units) + 1 :]] = 0
+    while surplus := int(counts.sum()) - units:
+        spare = np.flatnonzero(counts > least)[::-1]  # on a tie, earlier devices keep theirs
+        latest_first = np.argsort(-(fixed + per_unit * counts)[spare], kind="stable")
+        counts[spare[latest_first[:surplus]]] -= 1
+    return counts
