@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 Sizes = tuple[int, ...]
 
@@ -50,6 +51,8 @@ def equal_split(total: int, devices: int, step: int = 1) -> Sizes:
 def proportional_split(shares: Sequence[float], total: int, grain: Grain) -> Sizes:
     """The legal sizes nearest to `shares`, by largest remainder."""
     weights = np.array(shares, dtype=float)
+    if weights.max() <= total and weights.sum() == total and _are_legal(weights, grain):
+        return tuple(int(share) for share in shares)
     weights /= weights.max()
     units, extra = divmod(total, grain.step)
     while True:
@@ -60,7 +63,15 @@ def proportional_split(shares: Sequence[float], total: int, grain: Grain) -> Siz
         short = np.flatnonzero((counts > 0) & (counts < grain.units))
         if not len(short) or np.count_nonzero(weights) == 1:
             break
-        weights[short[np.argmin(weights[short])]] = 0
+        # The smallest share drops out, even if it got nothing: it would get the scraps next.
+        left = np.flatnonzero(weights)[::-1]
+        weights[left[np.argmin(weights[left])]] = 0
     sizes = counts * grain.step
     sizes[np.argmax(np.where(counts == counts.max(), weights, -1))] += extra
     return tuple(sizes.tolist())
+
+
+def _are_legal(sizes: NDArray[np.float64], grain: Grain) -> bool:
+    pieces = sizes[sizes > 0]
+    whole = (pieces % 1 == 0).all() and (pieces >= grain.smallest).all()
+    return bool(whole and np.count_nonzero(pieces % grain.step) <= 1)

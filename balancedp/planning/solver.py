@@ -8,6 +8,8 @@ from balancedp.planning.plan import Grain
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
+_FRACTIONS = np.linspace(0, 1, 65)
+
 
 def finish_times(fixed: Floats, per_sample: Floats, sizes: Ints) -> Floats:
     """When each device is done. An idle device costs nothing."""
@@ -42,20 +44,20 @@ def solve_with_all(fixed: Floats, per_sample: Floats, total: int, grain: Grain) 
 def _share_units(fixed: Floats, per_unit: Floats, units: int, least: int) -> Ints:
     most_devices = units // least
 
-    def capacity(deadline: float) -> Floats:
-        counts = np.floor((deadline - fixed) / per_unit + 1e-9)
-        return np.where(counts >= least, counts, 0)
+    def capacity(deadlines: Floats) -> Floats:
+        counts = np.floor((deadlines[:, None] - fixed) / per_unit + 1e-9)
+        return np.where(counts >= least, np.minimum(counts, units), 0)
 
-    def enough(counts: Floats) -> bool:
-        usable = counts if most_devices >= len(counts) else np.sort(counts)[-most_devices:]
-        return bool(usable.sum() >= units)
-
-    # Bisect for the earliest deadline that the devices can meet together.
-    early, late = float(fixed.min()), float((fixed + per_unit * (units + 1)).min())
-    for _ in range(48):
-        middle = (early + late) / 2
-        early, late = (early, middle) if enough(capacity(middle)) else (middle, late)
-    counts = capacity(late).astype(np.int64)
+    # Narrow down the earliest deadline that the devices can meet together, 64-fold each round.
+    # `late` starts well past it, since a large fixed cost can round the samples' time away.
+    early, late = fixed.min(), 2 * (fixed + per_unit * units).min()
+    for _ in range(8):
+        deadlines = early * (1 - _FRACTIONS) + late * _FRACTIONS
+        capacities = capacity(deadlines)
+        enough = np.sort(capacities)[:, -most_devices:].sum(axis=1) >= units
+        first = 1 + np.argmax(enough[1:])
+        early, late = deadlines[first - 1], deadlines[first]
+    counts: Ints = capacities[first].astype(np.int64)
 
     order = np.argsort(-counts, kind="stable")
     counts[order[np.searchsorted(counts[order].cumsum(), units) + 1 :]] = 0
