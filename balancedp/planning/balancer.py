@@ -1,6 +1,7 @@
 """Turns measured steps into sizes, and changes them only for a real gain."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,8 @@ _TEAM_GAIN = 0.04  # of a step, to change which devices take part
 _SETTLED = 5  # measured steps after which a fit is trusted
 _FIRST_TRIAL, _USUAL_TRIAL = 8, 64  # steps between trials of other devices, at first and later
 _TRIAL_BUDGET = 0.01  # of the running time, that trials may cost in the long run
-_WARM_UP = 1.5  # a size's first run counts only if it took less than this many second runs
+_WARM_UP = 1.5  # a shape's first run counts only if it took less than this many second runs
+_MOST_COLD = 8  # slow first runs to ignore in a row; beyond that they are the normal cost
 
 
 class Balancer:
@@ -32,10 +34,9 @@ class Balancer:
         self._splits: dict[tuple[int, Grain], Sizes] = {}
         self._grain = Grain()
         self._use_all = True  # until measured, no member of the team is left out
-        self._seen: set[Sizes] = set()
-        self._first_run: Timing | None = None
+        self._warm_up = _WarmUp()
         self._strays = 0
-        self._largest_work = 0.0
+        self._typical_total, self._largest_work = 0, 0.0
         self._since_trial, self._trial_gap = 0, _FIRST_TRIAL
         self.steps = 0
 
@@ -50,8 +51,10 @@ class Balancer:
 
     @property
     def speeds(self) -> list[float]:
-        """Each device's speed relative to the fastest."""
-        per_sample = self._history.costs.per_sample
+        """Each device's speed relative to the fastest, on its share of a typical batch."""
+        costs = self._history.costs
+        sizes = np.maximum(costs.split(self._everyone, self._typical_total, Grain()), 1)
+        per_sample = costs.per_sample * (1 + costs.knee / sizes)
         return list((per_sample.min() / per_sample).tolist())
 
     def sizes(self, total: int, grain: Grain, scale: float = 1.0) -> Sizes:
@@ -63,20 +66,25 @@ class Balancer:
 
     def observe(self, timing: Timing) -> None:
         self.steps += 1
+        if not any(timing.sizes) or timing.scale <= 0:
+            return  # an empty batch says nothing about speed
         if team_of(timing.sizes) != self.team and not self._follow_stray(timing):
             return
         self._strays = 0
-        timings = self._warm(timing)
-        changed = [self._history.add(each) for each in timings]
-        if not timings:
+        fit, timings = self._history.costs, self._warm_up.admit(timing)
+        changes = [self._history.add(each) for each in timings]
+        self._since_trial += bool(timings)
+        if self._history.costs is fit:
             return
-        self._since_trial += 1
-        if any(changed):
+        if any(changes):
             self._others.clear()
             self._trial_gap = _FIRST_TRIAL
-        if not self._change_team(timing):
-            self._rebalance(timing)
-            self._consider_trial(timing, now=any(changed) and self.team != self._everyone)
+        # What would suit one short batch is no reason to change the plan for all the others.
+        total, scale = self._history.typical_batch()
+        self._typical_total = total
+        if not self._change_team(total, scale):
+            self._rebalance(total, scale)
+            self._consider_trial(timing, now=any(changes) and self.team != self._everyone)
 
     def _split(self, total: int) -> Sizes:
         key = total, self._grain
@@ -93,66 +101,56 @@ class Balancer:
         self._strays += 1
         if self._strays < 2:
             return False
+        trial = self._costs.split(self.team, sum(timing.sizes), self._grain, use_all=True)
+        self._space_trials(*(self._costs.step_time(s, timing.scale) for s in (trial, timing.sizes)))
         self._join(team_of(timing.sizes), self._costs)
         self._largest_work = sum(timing.sizes) * timing.scale * 0.75
         return True
 
-    def _warm(self, timing: Timing) -> list[Timing]:
-        """Holds back the first run of new sizes, which pays for autotuning and allocation."""
-        first, self._first_run = self._first_run, None
-        new = timing.sizes not in self._seen
-        if len(self._seen) > 1024:
-            self._seen.clear()
-        self._seen.add(timing.sizes)
-        if first is None and new:
-            self._first_run = timing
-            return []
-        if first is not None and first.sizes == timing.sizes:
-            pairs = zip(first.busy, timing.busy, strict=True)
-            if all(a / first.scale <= _WARM_UP * b / timing.scale for a, b in pairs):
-                return [first, timing]
-        return [timing]
-
-    def _rebalance(self, timing: Timing) -> None:
-        history, total = self._history, sum(timing.sizes)
+    def _rebalance(self, total: int, scale: float) -> None:
+        history = self._history
         costs, now = history.costs, self._split(total)
-        spent = costs.step_time(now, timing.scale)
+        spent = costs.step_time(now, scale)
         # A guess gives way to any measurement; after that, a gain must stand out from the noise.
         doubt = 0.0 if self._use_all else history.noise / len(history) ** 0.5
         goal = spent * (1 - _LEAST_GAIN) / (1 + doubt * (2 if len(history) < 8 else 4))
         if self._use_all and len(history) >= 2:
             self._use_all = False
             self._splits = {(total, self._grain): now}
-        if costs.lower_bound(self.team, total, timing.scale) >= goal and not costs.knee.any():
+        if costs.lower_bound(self.team, total, scale) >= goal and not costs.knee.any():
             return
-        if costs.step_time(costs.split(self.team, total, self._grain), timing.scale) < goal:
+        if costs.step_time(costs.split(self.team, total, self._grain), scale) < goal:
             self._costs, self._splits, self._use_all = costs, {}, False
 
-    def _change_team(self, timing: Timing) -> bool:
+    def _change_team(self, total: int, scale: float) -> bool:
         """Moves to a team that is clearly faster than this one can be."""
-        history, total = self._history, sum(timing.sizes)
+        history = self._history
         rivals = dict(self._others)
         if len(history) >= _SETTLED:
             rivals = dict.fromkeys(history.costs.smaller_teams(self.team), history.costs) | rivals
 
         def best_time(team: Team, costs: Costs) -> float:
-            return costs.step_time(costs.split(team, total, self._grain), timing.scale)
+            return costs.step_time(costs.split(team, total, self._grain), scale)
 
-        limit = history.costs.step_time(timing.sizes, timing.scale) * (1 - _TEAM_GAIN)
+        limit = history.costs.step_time(self._split(total), scale) * (1 - _TEAM_GAIN)
         times = {
             team: best_time(team, costs)
             for team, costs in rivals.items()
-            if costs.lower_bound(team, total, timing.scale) < limit
+            if costs.lower_bound(team, total, scale) < limit
         }
         if not times:
             return False
         winner, own = min(times, key=times.__getitem__), best_time(self.team, history.costs)
         if times[winner] >= own * (1 - _TEAM_GAIN):
             return False
-        waste = own / times[winner] - 1
-        self._trial_gap = min(self._trial_gap, max(_USUAL_TRIAL, int(waste / _TRIAL_BUDGET)))
+        self._space_trials(own, times[winner])
         self._join(winner, rivals[winner])
         return True
+
+    def _space_trials(self, tried: float, usual: float) -> None:
+        """Stops the gap from doubling once trials with a step time of `tried` cost little."""
+        affordable = int((tried / usual - 1) / _TRIAL_BUDGET)
+        self._trial_gap = min(self._trial_gap, max(_USUAL_TRIAL, affordable))
 
     def _consider_trial(self, timing: Timing, *, now: bool) -> None:
         if not now and self._since_trial < self._trial_gap:
@@ -164,8 +162,11 @@ class Balancer:
 
     def _try(self, team: Team) -> None:
         self._trial_gap *= 2
-        self._join(team, self._others.get(team, self._history.costs))
-        self._use_all = True
+        costs = self._others.get(team, self._history.costs)
+        # Beside a stale knee, a quick run of one sample would pass for enormous speed.
+        knee = np.where(np.isin(self._everyone, self.team), costs.knee, 0.0)
+        self._join(team, replace(costs, knee=knee))
+        self._costs, self._use_all = costs, True
 
     def _join(self, team: Team, costs: Costs) -> None:
         if len(self._history):
@@ -174,3 +175,33 @@ class Balancer:
         self._history = History(team, costs, self._history.noise)
         self._costs, self._splits = costs, {}
         self._use_all, self._since_trial = False, 0
+
+
+class _WarmUp:
+    """Holds back the first run of a shape, which pays for autotuning and allocation."""
+
+    def __init__(self) -> None:
+        self._runs: dict[Sizes, dict[float, Timing | None]] = {}  # None once a shape has repeated
+        self._held: list[Timing] = []  # the steps since the last one admitted
+        self._slow = False  # the latest shape to repeat had been slow the first time
+
+    def admit(self, timing: Timing) -> list[Timing]:
+        """The timings to learn from, now that this one is known."""
+        if len(self._runs) > 1024 or len(self._runs.get(timing.sizes, ())) > 1024:
+            self._runs.clear()
+        runs = self._runs.setdefault(timing.sizes, {})
+        admitted = [timing]
+        if timing.scale not in runs:
+            # Lengths may never repeat, so waiting for each needs proof that first runs are slow.
+            patience = _MOST_COLD if self._slow else 0 if runs else 1
+            runs[timing.scale] = timing
+            if len(self._held) < patience:
+                self._held.append(timing)
+                return []
+        elif first := runs[timing.scale]:
+            runs[timing.scale] = None
+            self._slow = any(a > _WARM_UP * b for a, b in zip(first.busy, timing.busy, strict=True))
+            if first in self._held and not self._slow:
+                admitted = [first, timing]
+        self._held.clear()
+        return admitted

@@ -9,6 +9,8 @@ from balancedp.planning.plan import Sizes
 from balancedp.planning.solver import Floats
 
 WINDOW = 64  # steps remembered
+_RECENT = 16  # steps that give the level of times; with fewer, every step refits
+_REFIT_EVERY = 4  # steps, after that
 _RUNS = np.arange(3, 9)  # a change of speed shows as a run of this many unusual steps
 _LEAST_CHANGE = 0.04  # in log time; a smaller one is left to the moving average
 _FIXED_PARTS = np.linspace(0, 0.95, 39)  # candidates for the fixed part of a device's time
@@ -42,12 +44,13 @@ class History:
         self._prior_knee = prior.knee[self._members]
         self._prior_noise = noise
         self._rows = np.empty((0, 3 * len(team) + 2))
+        self._unfitted = 0
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def add(self, timing: Timing) -> bool:
-        """Refits with one more step, and says whether a device has changed its speed."""
+        """Takes one more step, and says whether a device has changed its speed."""
         sizes, busy, link = (
             np.array(values, dtype=float)[self._members]
             for values in (timing.sizes, timing.busy, timing.link)
@@ -61,8 +64,17 @@ class History:
             self._rows = self._rows[-run:]
             self._prior_knee = self.costs.knee[self._members]
             self._prior_noise = self.noise
-        self._refit()
+        self._unfitted += 1
+        if len(self) < _RECENT or self._unfitted >= _REFIT_EVERY:
+            self._refit()
+            self._unfitted = 0
         return run > 0
+
+    def typical_batch(self) -> tuple[int, float]:
+        """The samples in the batch that a typical recent sample came in, and the mean scale."""
+        sizes, _, _, scales, _ = self._columns()
+        totals = np.sort(sizes[-_RECENT:].sum(axis=1))
+        return int(totals[np.searchsorted(totals.cumsum(), totals.sum() / 2)]), float(scales.mean())
 
     def _columns(self) -> tuple[Floats, Floats, Floats, Floats, Floats]:
         rows, count = self._rows, len(self.team)
@@ -90,18 +102,18 @@ class History:
         spread *= 1 + 4 / count  # few steps can understate it
         offsets = series - _median(series[: max(2, count - _RUNS[-1])])
         self.uneasy = bool(np.abs(offsets[-1]).max() > max(3.5 * spread, 2 * _LEAST_CHANGE))
+        runs = _RUNS[count - 2 >= _RUNS, None]
+        shifts = offsets[::-1].cumsum(axis=0)[runs[:, 0] - 1] / runs
+        needed = np.maximum(4 * spread * (1 / runs + 1 / (count - runs)) ** 0.5, _LEAST_CHANGE)
+        scores = np.abs(shifts) / needed
         best, best_score = 0, 1.0
-        for run in _RUNS[_RUNS <= count - 2].tolist():
-            recent = offsets[-run:]
-            shift = recent.mean(axis=0)
-            needed = max(4 * spread * (1 / run + 1 / (count - run)) ** 0.5, _LEAST_CHANGE)
-            score = np.abs(shift) / needed
-            if score.max() > best_score:
-                # A spike or two is no change: the run must start, end and mostly stay shifted.
-                shifted = recent * np.sign(shift) > 0.4 * np.abs(shift)
-                lasting = shifted[0] & shifted[-1] & (shifted.sum(axis=0) >= max(3, 0.7 * run))
-                if (score * lasting).max() > best_score:
-                    best, best_score = run, float((score * lasting).max())
+        for k in np.flatnonzero(scores.max(axis=1) > 1):
+            run, shift = int(runs[k, 0]), shifts[k]
+            # A spike or two is no change: the run must start, end and mostly stay shifted.
+            shifted = offsets[-run:] * np.sign(shift) > 0.4 * np.abs(shift)
+            lasting = shifted[0] & shifted[-1] & (shifted.sum(axis=0) >= max(3, 0.7 * run))
+            if (score := (scores[k] * lasting).max()) > best_score:
+                best, best_score = run, score
         return best
 
     def _refit(self) -> None:
@@ -118,13 +130,13 @@ class History:
         per_sample, knees, toll = (
             array.copy() for array in (self.costs.per_sample, self.costs.knee, self.costs.toll)
         )
-        measured = np.exp(rates + _median(level[-16:]))
+        measured = np.exp(rates + _median(level[-_RECENT:]))
         # Absent devices keep their standing beside the measured ones.
         per_sample *= np.exp(np.log(measured / per_sample[self._members]).mean())
         per_sample[self._members], knees[self._members] = measured, knee
         # The first device holds the weights, so it is the others that cause the overhead.
-        cause = np.where(np.array(self.team) > 0, _median(links[-16:]), 0.0) + 1e-12
-        toll[self._members] = _median(overheads[-16:]) * cause / cause.sum()
+        cause = np.where(np.array(self.team) > 0, _median(links[-_RECENT:]), 0.0) + 1e-12
+        toll[self._members] = _median(overheads[-_RECENT:]) * cause / cause.sum()
         self.costs = Costs(per_sample, knees, toll)
 
     def _fit_knee(self) -> Floats:
@@ -141,7 +153,8 @@ class History:
         misfit = (log_times - np.log(knees[:, None, :] + sizes)).var(axis=1) * len(sizes)
         # Noise looks like a fixed cost, so stay near the prior until the evidence is clear.
         noise = np.sqrt(misfit.min(axis=0) / max(1, len(sizes) - 2))
-        noise = np.maximum(np.maximum(noise, self.noise), 0.005)
+        # A few steps can lie on a line by chance, and two always do.
+        noise = np.maximum(noise, max(self.noise, 0.4 / len(sizes) ** 2, 0.005))
         doubt = np.abs(_FIXED_PARTS[:, None] - self._prior_knee / (self._prior_knee + typical))
         best = np.argmin(misfit / noise**2 + doubt * 20, axis=0)
         return np.where(varied, knees[best, np.arange(len(typical))], known)
