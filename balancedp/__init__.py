@@ -1,1 +1,23 @@
-"""Data-parallel training on unequal devices."""
+"""Data-parallel training on devices of unequal speed and memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from balancedp.parallel import BalancedDataParallel
+    from balancedp.reduce import weighted_sum
+
+__all__ = ["BalancedDataParallel", "weighted_sum"]
+
+# Imported on first use, since torch takes seconds to load and `balancedp --help` must not.
+_HOMES = {"BalancedDataParallel": "balancedp.parallel", "weighted_sum": "balancedp.reduce"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'balancedp' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

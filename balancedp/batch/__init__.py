@@ -1,0 +1,1 @@
+"""Splitting a call's arguments, and joining the pieces' results."""

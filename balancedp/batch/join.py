@@ -1,0 +1,169 @@
+"""Puts the pieces' results together."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from balancedp.batch.rules import Count, Join, Piece, Rule, Rules, SurpriseError, output_name
+from balancedp.batch.tally import nonzero
+from balancedp.batch.tree import Path, parts, remake, tensors_in, with_tensors
+from balancedp.reduce import weighted_sum
+
+
+@dataclass
+class Joiner:
+    """Joins by `rules`. With `as_stock`, what they do not settle is concatenated along `dim`."""
+
+    pieces: Sequence[Piece]
+    rules: Rules
+    fetch: Callable[[Sequence[Tensor]], list[Tensor]]  # brings tensors to the output device
+    dim: int
+    entries: int  # a scalar comes back with this many, one for each device; with 1, as it is
+    as_stock: bool
+
+    def join(self) -> Any:
+        return self._visit((), [piece.value for piece in self.pieces])
+
+    def _visit(self, path: Path, values: list[Any]) -> Any:
+        rule, first = self.rules.get(path), values[0]
+        if all(isinstance(value, Tensor) for value in values):
+            return self._tensor(path, values, rule)
+        lists = all(type(value) in (list, tuple) for value in values)
+        if lists and rule is not None and rule.join is Join.ITEMS:
+            items = type(first)(item for value in values for item in value)
+            return with_tensors(items, self.fetch(tensors_in(items, result=True)), result=True)
+        contents = [parts(value, result=True) for value in values]
+        if all(each is None for each in contents) and all(_same(first, v) for v in values):
+            return first
+        tables = [each for each in contents if each is not None]
+        if len(tables) == len(values) and all(t.keys() == tables[0].keys() for t in tables):
+            joined = {key: self._visit((*path, key), [t[key] for t in tables]) for key in tables[0]}
+            return remake(first, joined)
+        if not self.as_stock:
+            raise SurpriseError(path)
+        raise ValueError(
+            f"{output_name(path)} differs between the pieces of the batch, and cannot be joined: "
+            f"{', '.join(_describe(value) for value in values[:4])}. Return tensors, or a list "
+            "with one item for each sample, in the same structure from every piece."
+        )
+
+    def _tensor(self, path: Path, values: list[Tensor], rule: Rule | None) -> Tensor:
+        if rule is not None and rule.join is Join.ALONG:
+            if len(values) == 1:
+                return self.fetch(values)[0]
+            if values[0].dim() > rule.dim:
+                return _concatenate(path, self._fetch_alike(values), rule.dim)
+        alike = all(value.shape == values[0].shape for value in values)
+        if rule is not None and rule.settled and alike:
+            try:
+                return self._scalar(path, values, rule)
+            except SurpriseError:
+                if not self.as_stock:
+                    raise
+        elif not self.as_stock:
+            raise SurpriseError(path)
+        fetched = self._fetch_alike(values)
+        return fetched[0] if len(fetched) == self.entries == 1 else self._stack(path, fetched)
+
+    def _scalar(self, path: Path, values: list[Tensor], rule: Rule) -> Tensor:
+        if rule.join is Join.MEAN:
+            whole = self._mean(path, values, rule)
+            return whole if self.entries == 1 else self._stack(path, [whole] * self.entries)
+        values = self._fetch_alike(values)
+        if rule.join is Join.CONSTANT:
+            if not all(torch.equal(value, values[0]) for value in values):
+                raise SurpriseError(path)
+            return values[0] if self.entries == 1 else self._stack(path, values[:1] * self.entries)
+        if rule.join is Join.ZERO:
+            for piece, value in zip(self.pieces, values, strict=True):
+                if value.any():
+                    raise SurpriseError(path, piece)
+        elif rule.join is not Join.SUM:
+            raise SurpriseError(path)
+        if self.entries == 1:
+            return _sum(values)
+        groups: list[list[Tensor]] = [[] for _ in range(self.entries)]
+        for piece, value in zip(self.pieces, values, strict=True):
+            groups[piece.device].append(value)
+        return self._stack(path, [_sum(g or [torch.zeros_like(values[0])]) for g in groups])
+
+    def _mean(self, path: Path, values: list[Tensor], rule: Rule) -> Tensor:
+        labels = self._labels(path) if rule.needs_labels else None
+        if labels is not None and rule.guards and not self._in_proportion(labels, rule):
+            raise SurpriseError(path)
+        if labels is not None and rule.count is Count.LABELS:
+            counts, total = labels[:, 0], labels[:, 0].sum()
+            pairs = zip(self._fetch_alike(values), counts == 0, strict=True)
+            terms = [value.masked_fill(empty, 0) for value, empty in pairs]
+            # With no labels at all, one device gives NaN and gradients of 0.
+            return weighted_sum(terms, counts / nonzero(total)) + (0 / total).to(terms[0].dtype)
+        user = rule.count is Count.USER
+        weights = [p.user_counts[path] if user else p.size for p in self.pieces]
+        # An empty piece stays out of the graph, where its NaN would spread.
+        kept = [k for k, weight in enumerate(weights) if weight]
+        shares = [weights[k] / sum(weights) for k in kept] or [1.0]
+        terms = self._fetch_alike([values[k] for k in kept or [0]])
+        terms = [t if t.is_floating_point() or t.is_complex() else t.float() for t in terms]
+        return weighted_sum(terms, shares)
+
+    def _labels(self, path: Path) -> Tensor:
+        """The counts, with a row for each piece and a column for each loss over labels."""
+        rows = [piece.labels.get(path, []) for piece in self.pieces]
+        if not rows[0] or any(len(row) != len(rows[0]) for row in rows):
+            raise SurpriseError(path)
+        return torch.stack(self.fetch([torch.stack(row) for row in rows]))
+
+    def _in_proportion(self, labels: Tensor, rule: Rule) -> bool:
+        counts = labels.detach().cpu().double().numpy()
+        if Count.SAMPLES in rule.guards:
+            counts = np.column_stack([counts, [piece.size for piece in self.pieces]])
+        shares = counts / np.maximum(counts.sum(axis=0), 1e-300)
+        return bool(np.allclose(shares, shares[:, :1], rtol=1e-6, atol=0))
+
+    def _fetch_alike(self, values: list[Tensor]) -> list[Tensor]:
+        """Under autocast a CPU worker and an accelerator can return different dtypes."""
+        dtype = values[0].dtype
+        mixed = [v.is_floating_point() and dtype.is_floating_point for v in values]
+        return [
+            v.to(dtype) if cast else v for v, cast in zip(self.fetch(values), mixed, strict=True)
+        ]
+
+    def _stack(self, path: Path, values: list[Tensor]) -> Tensor:
+        values = [value if value.dim() else value.unsqueeze(0) for value in values]
+        rank = values[0].dim()
+        return _concatenate(path, values, self.dim % rank if -rank <= self.dim < rank else 0)
+
+
+def _concatenate(path: Path, values: list[Tensor], dim: int) -> Tensor:
+    if len({(v.dim(), v.shape[:dim], v.shape[dim + 1 :]) for v in values}) > 1:
+        shapes = ", ".join(dict.fromkeys(str(tuple(value.shape)) for value in values))
+        raise ValueError(
+            f"{output_name(path)} has shapes {shapes} on the pieces of the batch, which differ "
+            f"outside dimension {dim}. Pad it to a size that does not depend on the piece "
+            "(pad_packed_sequence takes total_length), or return a list of samples."
+        )
+    return torch.cat(values, dim)
+
+
+def _sum(values: list[Tensor]) -> Tensor:
+    return torch.stack(values).sum(0, dtype=values[0].dtype)
+
+
+def _same(first: Any, other: Any) -> bool:
+    if first is other:
+        return True
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        return not isinstance(other, Tensor) and bool(np.array_equal(first, other))
+    return False
+
+
+def _describe(value: Any) -> str:
+    contents = parts(value, result=True)
+    if contents is not None:
+        return f"a {type(value).__name__} with keys {list(contents)[:8]}"
+    return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"

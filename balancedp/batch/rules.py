@@ -1,0 +1,109 @@
+"""How each of a call's results is put together from its pieces."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from balancedp.batch.tree import Path, dotted, parts
+
+T = TypeVar("T")
+
+
+class Join(enum.Enum):
+    ALONG = enum.auto()  # a tensor that grows with the batch
+    ITEMS = enum.auto()  # a list that grows with the batch
+    MEAN = enum.auto()
+    SUM = enum.auto()
+    CONSTANT = enum.auto()  # an integer tensor that has been the same on every piece
+    ZERO = enum.auto()  # it has only been 0, which is both a sum and a mean
+    UNCLEAR = enum.auto()  # these samples could not tell; others may
+    COUPLED = enum.auto()  # it cannot be had from pieces
+
+
+class Count(enum.Enum):
+    """What a mean is weighted by."""
+
+    SAMPLES = enum.auto()
+    LABELS = enum.auto()
+    USER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    join: Join
+    dim: int = 0
+    count: Count = Count.SAMPLES
+    # It mixes denominators, so it holds only on batches where these are in proportion.
+    guards: frozenset[Count] = frozenset()
+
+    @property
+    def settled(self) -> bool:
+        return self.join not in (Join.UNCLEAR, Join.COUPLED)
+
+    @property
+    def needs_labels(self) -> bool:
+        return Count.LABELS in (self.count, *self.guards)
+
+
+Rules = dict[Path, Rule]
+
+
+@dataclass
+class Piece:
+    """What one pass returned."""
+
+    device: int  # position in the device list
+    start: int
+    size: int
+    value: Any
+    labels: dict[Path, list[Tensor]] = field(default_factory=dict)
+    user_counts: dict[Path, float] = field(default_factory=dict)
+
+
+class SurpriseError(Exception):
+    """The pieces' results contradict the rules. `piece` is the one that shows it, if one does."""
+
+    def __init__(self, path: Path, piece: Piece | None = None) -> None:
+        super().__init__(path)
+        self.path = path
+        self.samples = None if piece is None else range(piece.start, piece.start + piece.size)
+
+
+def for_output(option: T | Mapping[Any, T], path: Path) -> T | None:
+    """The entry of `reduction` or `loss_count` for one output. A lone scalar is "loss"."""
+    if not isinstance(option, Mapping):
+        return option
+    keys = (dotted(path), path[-1], path[0]) if path else ("loss", 0)
+    return next((option[key] for key in keys if key in option), None)
+
+
+def output_name(path: Path) -> str:
+    return f"output {dotted(path)!r}" if path else "the output"
+
+
+def find_loss(result: Any, source: str) -> tuple[Path, Tensor]:
+    """The loss in what `source` returned: a scalar, `["loss"]`, `.loss` or a first item."""
+    path: Path = ()
+    loss = result
+    contents = parts(result)
+    if contents is not None:
+        key = "loss" if "loss" in contents else next(iter(contents), None)
+        if key == "loss" or (contents and isinstance(result, tuple | list)):
+            path, loss = (key,), contents[key]
+    elif not isinstance(result, Tensor):
+        path, loss = ("loss",), getattr(result, "loss", result)
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return path, loss
+    found = f"a {type(loss).__name__}"
+    if isinstance(loss, Tensor):
+        found = f"a tensor of shape {tuple(loss.shape)}"
+    elif isinstance(loss, Mapping):
+        found += f" with keys {list(loss)}"
+    fix = "Return one" if source == "loss_fn" else "Pass loss_fn= to the wrapper, or return one"
+    raise ValueError(
+        f"forward_backward needs a scalar loss, but {source} returned {found}. {fix}: by itself, "
+        'as ["loss"] or .loss, or first in a tuple.'
+    )

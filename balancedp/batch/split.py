@@ -1,0 +1,159 @@
+"""One call's arguments, and the pieces that can be cut from them."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from balancedp.batch.roles import Kind, Reader, Reading, Role, Stated
+from balancedp.batch.tree import Path, dotted, parts, tensors_in, transform, walk
+
+BatchDims = Mapping[str | int, Stated]
+Leaves = list[Any]
+
+
+def positional_names(forward: Callable[..., Any]) -> list[str]:
+    with contextlib.suppress(TypeError, ValueError):  # a builtin has no signature
+        parameters = inspect.signature(forward).parameters.values()
+        return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return []
+
+
+class Batch:
+    """The arguments as a flat list of leaves, each with its role."""
+
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        names: Sequence[str],
+        batch_dims: BatchDims,
+    ) -> None:
+        """`names` are those of `forward`'s positional parameters."""
+        self._count = len(args)
+        self._template: dict[Hashable, Any] = {**dict(enumerate(args)), **kwargs}
+        self._names = dict(enumerate(names))
+        self._batch_dims = {self._spelled(str(key)): value for key, value in batch_dims.items()}
+        self._whole = self._is_items if "items" in batch_dims.values() else None
+        found = list(walk(self._template, whole=self._whole))
+        self._paths = [path for path, _ in found]
+        self.leaves: Leaves = [leaf for _, leaf in found]
+        self.names = [self._spelled(dotted(path)) for path in self._paths]
+        self.reading = Reading(0, (Role(Kind.SHARED),) * len(found))
+
+    def read(self, reader: Reader) -> None:
+        """Finds the batch in the arguments. Until then everything counts as shared."""
+        for key, value in self._template.items():
+            if isinstance(value, PackedSequence):
+                raise ValueError(
+                    f"argument {self._spelled(str(key))!r} is a PackedSequence, whose rows are "
+                    "not samples. Pass the padded tensor and the lengths, and pack in forward."
+                )
+        stated: dict[int, Stated] = {}
+        for k, name in enumerate(self.names if self._batch_dims else ()):
+            keys = [key for key in self._batch_dims if f"{name}.".startswith(f"{key}.")]
+            if keys and self.leaves[k] is not None:
+                stated[k] = self._batch_dims[max(keys, key=len)]
+        self.reading = reader.read(self.names, self.leaves, stated)
+
+    @property
+    def size(self) -> int:
+        return self.reading.size
+
+    @property
+    def divisible(self) -> bool:
+        return any(role.kind in (Kind.CUT, Kind.ITEMS) for role in self.reading.roles)
+
+    def signature(self) -> Hashable:
+        """What must stay the same for the module's results to keep their meaning."""
+        entries = zip(self._paths, self.names, self.leaves, self.reading.roles, strict=True)
+        return frozenset(
+            (name, role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
+            if isinstance(leaf, Tensor)
+            else (name, leaf)
+            for path, name, leaf, role in entries
+            if isinstance(leaf, Tensor) or (len(path) == 1 and isinstance(leaf, bool | str | None))
+        )
+
+    def sample_shape(self) -> tuple[float, ...]:
+        """The elements that a sample has in each argument that is cut."""
+        return tuple(
+            max(1.0, sum(t.numel() for t in tensors_in(leaf)) / max(self.size, 1))
+            for leaf, role in zip(self.leaves, self.reading.roles, strict=True)
+            if role.kind in (Kind.CUT, Kind.ITEMS)
+        )
+
+    def sample_bytes(self) -> float:
+        pairs = zip(self.leaves, self.reading.roles, strict=True)
+        cut = [leaf for leaf, role in pairs if role.kind in (Kind.CUT, Kind.ITEMS)]
+        return sum(math.prod(t.shape) * t.itemsize for t in tensors_in(cut)) / max(self.size, 1)
+
+    def suspect_list(self) -> str | None:
+        """The name of a shared list that has one plain item for each sample."""
+        pending: list[tuple[Path, Any]] = [((key,), v) for key, v in self._template.items()]
+        while pending and self.size > 1:
+            path, value = pending.pop()
+            name = self._spelled(dotted(path))
+            contents = None if name in self._batch_dims else parts(value)
+            if contents and isinstance(value, list) and not tensors_in(value):
+                if len(value) == self.size:
+                    return name
+            elif contents:
+                pending += [((*path, key), item) for key, item in contents.items()]
+        return None
+
+    def shard(self, device: int, start: int, size: int) -> Leaves:
+        """The leaves for the device at this position in the list."""
+        return [
+            leaf.narrow(role.dim, device * role.rows, role.rows)
+            if role.kind is Kind.PARTS
+            else _cut(leaf, role, start, size)
+            for leaf, role in zip(self.leaves, self.reading.roles, strict=True)
+        ]
+
+    def piece(self, shard: Leaves, start: int, size: int) -> Leaves:
+        """Some of a shard's samples, counted from the shard's start."""
+        roles = self.reading.roles
+        return [_cut(leaf, role, start, size) for leaf, role in zip(shard, roles, strict=True)]
+
+    def pick(self, starts: Sequence[int], size: int) -> Leaves:
+        """`size` samples from each of `starts`, as one piece."""
+        columns = zip(*(self.shard(0, start, size) for start in starts), strict=True)
+        picked: Leaves = []
+        for column, role in zip(columns, self.reading.roles, strict=True):
+            if role.kind is Kind.CUT:
+                picked.append(torch.cat(column, role.dim))
+            elif role.kind is Kind.ITEMS:
+                picked.append(type(column[0])(item for items in column for item in items))
+            else:
+                picked.append(column[0])
+        return picked
+
+    def arguments(self, leaves: Leaves) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's `args` and `kwargs`, with other leaves."""
+        supply = iter(leaves)
+        built = transform(self._template, lambda *_: next(supply), whole=self._whole)
+        args = tuple(built.pop(position) for position in range(self._count))
+        return args, built
+
+    def _spelled(self, name: str) -> str:
+        """A dotted name with its position, if it starts with one, replaced by the parameter."""
+        head, dot, rest = name.partition(".")
+        return self._names.get(int(head), head) + dot + rest if head.isdecimal() else name
+
+    def _is_items(self, path: Path) -> bool:
+        return self._batch_dims.get(self._spelled(dotted(path))) == "items"
+
+
+def _cut(leaf: Any, role: Role, start: int, size: int) -> Any:
+    if role.kind is Kind.ITEMS:
+        return leaf[start : start + size]
+    if role.kind is not Kind.CUT or size * role.rows == leaf.shape[role.dim]:
+        return leaf
+    narrow = leaf.narrow if leaf.layout == torch.strided else leaf.narrow_copy
+    return narrow(role.dim, start * role.rows, size * role.rows)

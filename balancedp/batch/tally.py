@@ -1,0 +1,127 @@
+"""Finds the denominators of the cross-entropy and NLL losses behind a scalar."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_PARAMETERS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """One loss over labels."""
+
+    count: Tensor  # the labels that are not ignored, or their class weights
+    mean: bool  # it divided by that count itself
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What went into a value since a loss over labels did."""
+
+    labels: tuple[Labels, ...] = ()
+    others: tuple[Tensor, ...] = ()  # only a careful tally keeps them
+
+    def __add__(self, other: "Origin") -> "Origin":
+        return Origin(tuple(dict.fromkeys(self.labels + other.labels)), self.others + other.others)
+
+
+class Tally(TorchFunctionMode):
+    """Follows each loss over labels into the values that are computed from it.
+
+    A mean over no labels comes out as 0 with a gradient of 0, since a piece that is all padding
+    must add nothing to the batch.
+    """
+
+    def __init__(self, *, careful: bool = False) -> None:
+        """A `careful` tally checks the labels' range, which makes the host wait."""
+        super().__init__()
+        self._careful = careful
+        # Both hold on to their tensors, so that no id is used twice.
+        self._origins: dict[int, tuple[Tensor, Origin]] = {}
+        self._labels: dict[Hashable, tuple[Any, Labels]] = {}
+
+    @property
+    def used(self) -> bool:
+        return bool(self._labels)
+
+    def origin(self, tensor: Tensor) -> Origin:
+        return self._origins[id(tensor)][1] if id(tensor) in self._origins else Origin()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.cross_entropy or func is F.nll_loss:
+            call = {**dict(zip(_PARAMETERS, args, strict=False)), **kwargs}
+            if not call["target"].is_floating_point():  # probabilities are never ignored
+                return self._count(func, call)
+        if not self._origins:
+            return func(*args, **kwargs)
+        operands = list(_tensors((*args, *kwargs.values())))
+        if not any(id(tensor) in self._origins for tensor in operands):
+            return func(*args, **kwargs)
+        origin = Origin()
+        for tensor in operands:
+            if id(tensor) in self._origins:
+                origin += self.origin(tensor)
+            elif self._careful:
+                origin += Origin(others=(tensor.detach().clone(),))
+        result = func(*args, **kwargs)
+        for tensor in _tensors((args[0] if func is Tensor.__setitem__ else result,)):
+            self._origins[id(tensor)] = tensor, origin
+        return result
+
+    def _count(self, func: Callable[..., Tensor], call: dict[str, Any]) -> Tensor:
+        scores, target, weight = call["input"], call["target"], call.get("weight")
+        ignored, reduction = call.get("ignore_index", -100), call.get("reduction", "mean")
+        size_average, reduce = call.pop("size_average", None), call.pop("reduce", None)
+        if size_average is not None or reduce is not None:
+            reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+        if self._careful:
+            _check_range(scores, target[target != ignored])
+        mean = reduction == "mean"
+        result = func(**{**call, "reduction": "none" if mean else reduction})
+
+        key = id(target), id(weight), ignored, mean
+        if key not in self._labels:
+            kept = target != ignored
+            terms = kept if weight is None else weight[target.long() * kept] * kept
+            dtype = torch.promote_types(result.dtype, torch.float32)
+            self._labels[key] = (target, weight), Labels(terms.sum(dtype=dtype), mean)
+        labels = self._labels[key][1]
+        if mean:
+            total = result.sum(dtype=labels.count.dtype)
+            result = (total / nonzero(labels.count)).to(result.dtype)
+        self._origins[id(result)] = result, Origin((labels,))
+        return result
+
+
+def nonzero(count: Tensor, instead: float = 1.0) -> Tensor:
+    """A count that is safe to divide by."""
+    return count.masked_fill(count == 0, instead)
+
+
+def _tensors(values: tuple[Any, ...]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def _check_range(scores: Tensor, labels: Tensor) -> None:
+    """On CUDA a label out of range is a device-side assert, which ends the process's GPU work."""
+    classes = scores.shape[min(1, scores.dim() - 1)]
+    outside = labels[(labels < 0) | (labels >= classes)]
+    if len(outside):
+        raise IndexError(f"Target {int(outside[0])} is out of bounds.")

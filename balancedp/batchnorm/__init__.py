@@ -1,0 +1,1 @@
+"""BatchNorm across pieces: pooled running statistics, and synchronised batch statistics."""

@@ -1,0 +1,87 @@
+"""Replaces the batch statistics of every `batch_norm` call, whichever layer makes it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+
+@dataclass(frozen=True)
+class NormCall:
+    """The arguments of `F.batch_norm`."""
+
+    input: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+    @property
+    def count(self) -> int:
+        return self.input.numel() // self.input.shape[1]
+
+    def moments(self) -> Tensor:
+        """The mean and the biased variance of each channel, in at least float32."""
+        wide = self.input.to(torch.promote_types(self.input.dtype, torch.float32))
+        variance, mean = torch.var_mean(wide, [0, *range(2, wide.dim())], correction=0)
+        return torch.stack([mean, variance])
+
+    def normalise(self, moments: Tensor) -> Tensor:
+        shape = [-1] + [1] * (self.input.dim() - 2)
+        scale = (moments[1] + self.eps).rsqrt()
+        if self.weight is not None:
+            scale = scale * self.weight
+        result = (self.input - moments[0].view(shape)) * scale.view(shape)
+        if self.bias is not None:
+            result = result + self.bias.view(shape)
+        return result.to(self.input.dtype)
+
+
+class BatchNormMode(TorchFunctionMode):
+    """While it is entered, `moments_for` supplies the statistics of training BatchNorm."""
+
+    def __init__(self, moments_for: Callable[[NormCall], Tensor]) -> None:
+        super().__init__()
+        self._moments_for = moments_for
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is F.batch_norm:
+            call = NormCall(*args, **(kwargs or {}))
+            if call.training:
+                return call.normalise(self._moments_for(call))
+        return func(*args, **(kwargs or {}))
+
+
+class HeldMoments:
+    """Gives later passes the first pass's statistics, so that samples do not affect each other."""
+
+    def __init__(self) -> None:
+        self._held: list[Tensor] = []
+
+    def mode(self) -> BatchNormMode:
+        """For one pass."""
+        earlier = iter(list(self._held))
+
+        def moments_for(call: NormCall) -> Tensor:
+            moments = next(earlier, None)
+            if moments is None or moments.shape[1] != call.input.shape[1]:
+                moments = call.moments().detach()
+                # Few samples can have almost no variance, which would magnify rounding errors.
+                moments[1] += 0.1 * moments[0].square() + 1e-3
+                self._held.append(moments)
+            return moments
+
+        return BatchNormMode(moments_for)

@@ -1,0 +1,62 @@
+"""Ties the replicas' weights to the originals, so that backward ends in the reduction."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balancedp.engine.pace import Stopwatch
+from balancedp.engine.shard import Shard
+from balancedp.reduce.gradients import Gradients, reduce_gradients
+from balancedp.transport.streams import Streams
+
+
+def attach_weights(
+    originals: Sequence[Tensor], shards: Sequence[Shard], streams: Streams, watch: Stopwatch
+) -> list[Shard]:
+    """One node serves most weights, which costs less and lets the reduction work in buckets."""
+    trainable = [k for k, weight in enumerate(originals) if weight.requires_grad]
+    # If a pass does not use one of these, backward must not visit it: a hook would get None.
+    apart = [k for k in trainable if originals[k]._backward_hooks or not originals[k].is_leaf]
+    groups = [sorted(set(trainable) - set(apart)), *([k] for k in apart)]
+    weights = [list(shard.weights) for shard in shards]
+    for group in filter(None, groups):
+        copies = [[own[k] for k in group] for own in weights]
+        timed = watch if group is groups[0] else None
+        tied = iter(_Broadcast.apply(copies, streams, watch, timed, *(originals[k] for k in group)))
+        for own in weights:
+            for k in group:
+                own[k] = next(tied)
+    return [replace(shard, weights=own) for shard, own in zip(shards, weights, strict=True)]
+
+
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        copies: list[list[Tensor]],
+        streams: Streams,
+        watch: Stopwatch,
+        timed: Stopwatch | None,
+        *originals: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.originals, ctx.streams, ctx.watch, ctx.timed = originals, streams, watch, timed
+        return tuple(copy for own in copies for copy in own)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        count = len(ctx.originals)
+        replicas: list[Gradients] = [
+            list(grads[k : k + count]) for k in range(0, len(grads), count)
+        ]
+        ctx.watch.delivering = True
+        if ctx.timed is not None:
+            ctx.timed.begin_delivery()
+        with ctx.streams.entered():
+            totals = reduce_gradients(ctx.originals, replicas, [1.0] * len(replicas))
+        if ctx.timed is not None:
+            ctx.timed.backward.whole.stop()
+        return None, None, None, None, *totals

@@ -1,0 +1,66 @@
+"""A batch that fits on the only device: the module itself runs it, as in nn.DataParallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from balancedp.batch.tree import map_tensors, tensors_in
+from balancedp.engine.task import Goal, Task
+from balancedp.engine.workers import blame
+from balancedp.transport.copies import send
+from balancedp.transport.parcel import Parcel
+
+
+def run_direct(task: Task) -> Any:
+    """If it fails, the buffers are put back."""
+    settings, home = task.settings, task.settings.home
+    restore = _snapshot(task)
+    try:
+        leaves = task.batch.leaves
+        if not settings.in_place:
+            leaves = map_tensors(leaves, lambda tensor: send(tensor, home))
+        with task.caller.streams.entered(home):
+            value, target = task.forward(task.blueprint.module, leaves)
+            if task.goal is Goal.LOSS and settings.loss_fn is not None:
+                value = settings.loss_fn(value, *target)
+        if settings.output_device != home:
+            value = map_tensors(value, lambda t: send(t, settings.output_device), result=True)
+    except BaseException as error:
+        restore()
+        blame(error, f"{home}, device_ids[0]")
+        raise
+    return value
+
+
+def can_run_direct(task: Task) -> bool:
+    """A loss module on another device needs a replica."""
+    blueprint, settings = task.blueprint, task.settings
+    if len(settings.devices) > 1 or task.scale_loss is not None:
+        return False
+    tensors = (*blueprint.weights, *blueprint.state)
+    return settings.in_place or all(tensor.device == settings.home for tensor in tensors)
+
+
+def input_versions(task: Task) -> list[int]:
+    """If a failed pass changed these, it cannot be run again."""
+    return [t._version for t in tensors_in(task.batch.leaves) if not t.is_inference()]
+
+
+def _snapshot(task: Task) -> Callable[[], None]:
+    blueprint = task.blueprint
+    state = [t for t in blueprint.state if not nn.parameter.is_lazy(t) and not t.is_meta]
+    state = [t for t in state if t.layout == torch.strided and 0 not in t.stride()]
+    saved = Parcel.pack(state).to(task.settings.home, copy=True)
+
+    def restore() -> None:
+        for module, record in zip(blueprint.modules, blueprint.records, strict=True):
+            if not isinstance(module, torch.jit.ScriptModule):
+                module._buffers.update(record.buffers)
+        with torch.inference_mode():
+            for tensor, old in zip(state, saved.unpack(), strict=True):
+                if tensor.shape == old.shape:
+                    tensor.data.copy_(old)
+
+    return restore

@@ -1,0 +1,137 @@
+"""What lasts from call to call: the workers, the balancers, and what was learnt of the module."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balancedp.batch.roles import Reader
+from balancedp.batch.split import Batch, positional_names
+from balancedp.batch.tree import tensors_in
+from balancedp.engine.budget import Budget
+from balancedp.engine.call import Call, Outcome
+from balancedp.engine.pace import Pace
+from balancedp.engine.replica import Blueprint
+from balancedp.engine.settings import Settings
+from balancedp.engine.study import Knowledge
+from balancedp.engine.task import Goal, Task
+from balancedp.engine.workers import CallerState, Workers
+
+_MOST_SIGNATURES = 64
+_OURS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.last: Outcome | None = None
+        self._workers = Workers(settings.devices)
+        self._budget, self._pace = Budget(settings), Pace(settings.devices)
+        self._reader = Reader(len(settings.devices), settings.dim)
+        self._known: dict[Hashable, Knowledge] = {}
+        self._names: tuple[Any, list[str]] = None, []
+        self._warned: set[Hashable] = set()
+        self._lock = threading.RLock()
+
+    def run(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        scale_loss: Callable[[Tensor], Tensor] | None = None,
+    ) -> Any:
+        """A plain call or, with `scale_loss`, forward_backward."""
+        if self._workers.is_current:
+            raise RuntimeError(
+                "the wrapper was called from inside its own module or loss_fn, which would wait "
+                "for itself. Call the module there instead."
+            )
+        with self._lock:
+            task = self._task(module, args, kwargs, scale_loss)
+            self._budget.begin_call()
+            call = Call(
+                task, self._knowledge(task), self._workers, self._budget, self._pace, self.warn
+            )
+            try:
+                value, self.last = call.run()
+            except torch.OutOfMemoryError:
+                self._budget.forget_failures()  # the next batch deserves a fresh start
+                raise
+            return value
+
+    def warn(self, key: Hashable, text: str) -> None:
+        """Once for each key, at the line of the user's that led here."""
+        if key in self._warned:
+            return
+        level, frame = 1, inspect.currentframe()
+        while frame is not None and frame.f_code.co_filename.startswith(_OURS):
+            level, frame = level + 1, frame.f_back
+        del frame
+        warnings.warn(text, stacklevel=level)
+        self._warned.add(key)
+
+    def _task(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        scale_loss: Callable[[Tensor], Tensor] | None,
+    ) -> Task:
+        settings, goal = self.settings, Goal.OUTPUT
+        if settings.loss_fn is not None and ("target" in kwargs or scale_loss is not None):
+            goal = Goal.LOSS
+        elif scale_loss is not None:
+            goal = Goal.OWN_LOSS
+        blueprint = Blueprint(
+            module, settings.loss_fn if goal is Goal.LOSS else None, settings.home
+        )
+        if not settings.in_place:
+            blueprint.check_device()
+        if blueprint.lazy and (len(settings.devices) > 1 or scale_loss is not None):
+            raise RuntimeError(
+                "the module has lazy parameters, which each replica would initialise differently. "
+                "Run one batch through the bare module first, as in model.module(x)."
+            )
+        batch = Batch(args, kwargs, self._positional_names(module), settings.batch_dims)
+        self._read(batch)
+        # The CPU needs no stream, and a meta tensor has none.
+        inputs = {t.device for t in tensors_in(batch.leaves) if t.device.index is not None}
+        caller = CallerState({*settings.devices, settings.output_device, *inputs})
+        return Task(settings, blueprint, batch, caller, goal, scale_loss)
+
+    def _read(self, batch: Batch) -> None:
+        settings = self.settings
+        must_split = len(settings.devices) > 1 or any(settings.max_micro_batch)
+        try:
+            batch.read(self._reader)
+        except ValueError:
+            if must_split:
+                raise
+        name = batch.suspect_list() if must_split else None
+        if name is not None:
+            self.warn(
+                ("list", name),
+                f"Argument {name!r} is a list of {batch.size} items, as many as the batch has "
+                f"samples, but every piece gets all of it. Pass batch_dims={{{name!r}: 'items'}} "
+                f"to split it, or {{{name!r}: None}} to share it.",
+            )
+
+    def _positional_names(self, module: nn.Module) -> list[str]:
+        forward = module.forward
+        key = id(getattr(forward, "__func__", forward)), type(module)
+        if self._names[0] != key:
+            self._names = key, positional_names(forward)
+        return self._names[1]
+
+    def _knowledge(self, task: Task) -> Knowledge:
+        key = None if task.blueprint.lazy else task.signature()
+        known = self._known.pop(key, None) or Knowledge.start(task)
+        self._known[key] = known  # the most recent is last
+        if len(self._known) > _MOST_SIGNATURES:
+            del self._known[next(iter(self._known))]
+        return known

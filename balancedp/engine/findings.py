@@ -1,0 +1,104 @@
+"""What the probes have shown about one kind of call."""
+
+from dataclasses import dataclass, field, replace
+
+from balancedp.batch.infer import merge
+from balancedp.batch.rules import Join, Rule, Rules, output_name
+from balancedp.batch.tree import Path
+from balancedp.engine.task import Goal, Recipe
+
+FULL_PROBE = 5  # units: pieces of 2 and 3
+_MOST_LAPSES = 3
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one probe saw."""
+
+    outputs: Rules
+    losses: Rules
+    smallest: int
+    labels_in_module: bool
+    loss_error: str | None = None  # loss_fn does not run on pieces
+
+
+@dataclass(frozen=True)
+class Findings:
+    outputs: Rules = field(default_factory=dict)
+    losses: Rules = field(default_factory=dict)
+    smallest: int | None = None  # samples in a piece; None until a probe has worked
+    labels_in_module: bool = False
+    failure: str | None = None  # why no probe has worked
+    gather: str | None = None  # why loss_fn must not run on pieces
+    calls: int = 0
+    probes: int = 0
+    units: int = 0  # the most that a probe has had
+    lapses: int = (
+        0  # calls on which an output that had only been 0 was not, and no probe could tell
+    )
+
+    def due(self, units: int) -> bool:
+        """Whether to probe a batch with this many units: one batch can mislead."""
+        if self.units < min(units, FULL_PROBE):
+            return True
+        joins = {rule.join for rule in (*self.outputs.values(), *self.losses.values())}
+        if self.failure is None and joins <= {Join.ALONG, Join.ITEMS}:
+            return False
+        call = self.calls + 1
+        doubling = call & (call - 1) == 0
+        if self.failure is not None or Join.UNCLEAR in joins:
+            return doubling
+        return call == 2 or (doubling and call.bit_length() % 2 == 1)  # 4, 16, 64, ...
+
+    def after(self, seen: Evidence | str, units: int) -> "Findings":
+        """With one more probe's evidence, or the error that stopped it."""
+        counted = replace(self, probes=self.probes + 1, units=max(self.units, units))
+        if isinstance(seen, str):
+            return counted if self.smallest is not None else replace(counted, failure=seen)
+        error = seen.loss_error and f"it fails on a few samples ({seen.loss_error})"
+        return replace(
+            counted,
+            outputs=merge(self.outputs, seen.outputs),
+            losses=merge(self.losses, seen.losses),
+            smallest=seen.smallest,
+            labels_in_module=self.labels_in_module or seen.labels_in_module,
+            failure=None,
+            gather=self.gather or error,
+        )
+
+    def why_gathered(self) -> str | None:
+        if self.gather is not None or self.failure is not None:
+            return self.gather or "the probe failed"
+        path = _unsettled(self.losses)
+        return None if path is None else f"{output_name(path)} is no mean or sum over the samples"
+
+    def recipe(self, goal: Goal) -> Recipe:
+        inside = goal is Goal.LOSS and self.why_gathered() is None
+        return Recipe(self.losses if inside else self.outputs, inside, self.labels_in_module)
+
+    def doubt(self, goal: Goal) -> str | None:
+        """Why the pieces' results cannot be joined into the whole batch's."""
+        if self.failure is not None:
+            return (
+                f"the module fails on a few samples ({self.failure}). If it needs them in "
+                "groups, pass multiple_of; if an argument must not be cut, pass batch_dims."
+            )
+        path = _unsettled(self.recipe(goal).rules)
+        if path is None:
+            return None
+        return (
+            f"{output_name(path)} is not seen to be a row for each sample, a mean or a sum. Say "
+            'which with reduction="mean" or "sum", or give a mean\'s denominator with loss_count.'
+        )
+
+    def contradicted(self, goal: Goal, path: Path) -> tuple["Findings", "Findings"]:
+        """For this call and for later ones, after real results broke a rule twice."""
+        recipe = self.recipe(goal)
+        rules = {**recipe.rules, path: Rule(Join.COUPLED)}
+        now = replace(self, losses=rules) if recipe.loss_inside else replace(self, outputs=rules)
+        rare = recipe.rules.get(path) == Rule(Join.ZERO) and self.lapses < _MOST_LAPSES
+        return now, replace(self, lapses=self.lapses + 1) if rare else now
+
+
+def _unsettled(rules: Rules) -> Path | None:
+    return next((path for path, rule in rules.items() if not rule.settled), None)

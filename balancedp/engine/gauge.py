@@ -1,0 +1,139 @@
+"""Measures the memory of a pass by following its tensors.
+
+The allocator's own peak would do, but resetting it would take it from the user.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from balancedp.batch.rules import find_loss
+from balancedp.batch.tally import Tally
+from balancedp.batch.tree import map_tensors, tensors_in
+from balancedp.batchnorm.interception import BatchNormMode, NormCall
+from balancedp.engine.probe import spread
+from balancedp.engine.sandbox import Habits, Sandbox, storage_id
+from balancedp.engine.task import Task
+from balancedp.hardware.memory import is_out_of_memory
+from balancedp.planning.footprint import Footprint, Trace
+
+
+class _Gauge(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.levels = [0]
+        self._device, self._level = device, 0
+        self._alive: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def close(self) -> None:
+        self._alive.clear()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {0, *map(storage_id, tensors_in([args, kwargs]))}
+        before = self._level
+        for tensor in tensors_in(result):
+            key = storage_id(tensor)
+            if tensor.device == self._device and key not in given and key not in self._alive:
+                self._follow(key, tensor.untyped_storage())
+        if self._level != before:
+            self.levels.append(self._level)
+        return result
+
+    def _follow(self, key: int, storage: torch.UntypedStorage) -> None:
+        size = storage.nbytes()
+
+        def freed(_: object) -> None:
+            self._level -= size
+            self._alive.pop(key, None)
+
+        self._level += size
+        self._alive[key] = weakref.ref(storage, freed)
+
+
+def measure(
+    task: Task, device: torch.device, habits: Habits, counts: Sequence[int], *, loss_inside: bool
+) -> Footprint:
+    """From passes over each of `counts` units, as far as they fit."""
+    unit = min(task.settings.multiple_of, task.batch.size)
+    traces, result = list[Trace](), 0.0
+    with torch.inference_mode(False), torch.set_grad_enabled(task.caller.grad):
+        sandbox = Sandbox(task.blueprint, device, habits)
+        for count in counts:
+            starts = spread(range(task.batch.size), unit, count)
+            try:
+                trace, returned = _trace(task, sandbox, habits, starts, unit, loss_inside)
+            except Exception as error:
+                if not traces or not is_out_of_memory(error):
+                    raise
+                break
+            result = returned / trace.samples
+            traces.append(trace)
+    return Footprint.fit(traces, result)
+
+
+def _trace(
+    task: Task, sandbox: Sandbox, habits: Habits, starts: list[int], unit: int, loss_inside: bool
+) -> tuple[Trace, int]:
+    with torch.no_grad():
+        leaves = sandbox.inputs(task.batch.pick(starts, unit))
+    replica, gauge = sandbox.replica(), _Gauge(sandbox.device)
+    norms = BatchNormMode(NormCall.moments) if task.synchronised else contextlib.nullcontext()
+    try:
+        with sandbox.watched(still=False), gauge:
+            with task.caller.autocast(), norms, Tally(careful=True):
+                value, target = task.forward(replica.module, map_tensors(leaves, Tensor.clone))
+                if loss_inside:
+                    value = replica.loss_fn(value, *target)
+            forward = list(gauge.levels)
+            results = tensors_in(value, result=True)
+            returned = sum(tensor.numel() * tensor.itemsize for tensor in results)
+            roots = [tensor for tensor in results if tensor.requires_grad]
+            own = {id(tensor) for tensor in (*replica.weights, *tensors_in(leaves))}
+            foreign = any(id(leaf) not in own for leaf in _leaves_behind(roots) if leaf.numel())
+            habits.foreign |= foreign
+            if loss_inside and roots:
+                with contextlib.suppress(ValueError):
+                    roots = [find_loss(value, "loss_fn")[1]]
+            # A backward pass would leave gradients in the foreign tensors.
+            if roots and (foreign or not _backward(roots)):
+                grads = sum(w.numel() * w.itemsize for w in replica.weights if w.requires_grad)
+                gauge.levels.append(max(forward) * 3 // 2 + grads)
+        return Trace(len(starts) * unit, forward, gauge.levels[len(forward) :]), returned
+    finally:
+        gauge.close()
+        replica.dissolve()
+
+
+def _backward(roots: list[Tensor]) -> bool:
+    """False where some output cannot be differentiated, which the user's loss may never ask."""
+    try:
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+def _leaves_behind(roots: Sequence[Tensor]) -> Iterator[Tensor]:
+    yield from (root for root in roots if root.is_leaf)
+    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(getattr(node, "variable", None), Tensor):
+            yield node.variable
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)

@@ -1,0 +1,140 @@
+"""Times real steps, and feeds the timings to the balancers when they are ready."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from balancedp.hardware.devices import guess_speed
+from balancedp.hardware.timer import Timer
+from balancedp.planning.balancer import Balancer
+from balancedp.planning.history import Timing
+from balancedp.planning.plan import Grain, Sizes
+
+_BACKLOG = 8  # steps that the host may run ahead of the timings
+_WITH_BACKWARD = 3.0  # a step's work, in forward passes
+
+
+class Lap:
+    """The timers of one direction. `whole` runs on the first device, which waits for all."""
+
+    def __init__(self, devices: Sequence[torch.device], places: Sequence[int]) -> None:
+        self.whole = Timer(devices[0])
+        self.busy = {place: Timer(devices[place]) for place in places}
+
+    @property
+    def timers(self) -> list[Timer]:
+        return [self.whole, *self.busy.values()]
+
+    @property
+    def complete(self) -> bool:
+        return all(timer.complete for timer in self.timers)
+
+
+class Stopwatch:
+    """One step. The autograd graph holds on to it, so it must hold no tensors."""
+
+    def __init__(
+        self, devices: Sequence[torch.device], sizes: Sizes, places: Sequence[int], scale: float
+    ) -> None:
+        self._sizes, self._scale = sizes, scale
+        self.forward, self.backward = Lap(devices, places), Lap(devices, places)
+        self.links = {place: Timer(devices[0]) for place in places}
+        self.spoiled = False  # by a retry
+        self.delivering = False  # gradients have begun to reach the user's tensors
+        self._host: list[tuple[int, float, float]] = []
+        self._backward_begun = False
+
+    @contextlib.contextmanager
+    def working(self, place: int) -> Iterator[None]:
+        """For the worker's own thread."""
+        wall, cpu = time.perf_counter(), time.thread_time()
+        self.forward.busy[place].start()
+        yield
+        self.forward.busy[place].stop()
+        self._host.append((place, time.perf_counter() - wall, time.thread_time() - cpu))
+
+    def begin_backward(self) -> None:
+        if not self._backward_begun:
+            self._backward_begun = True
+            for timer in self.backward.timers:
+                timer.start()
+
+    def begin_delivery(self) -> None:
+        self.delivering = True
+        for timer in self.backward.busy.values():
+            timer.stop()
+
+    def ready(self) -> bool:
+        return all(timer.ready() for lap in self._laps() for timer in lap.timers)
+
+    def timing(self) -> Timing:
+        """Waits for the step, if it has not finished."""
+        laps, places = self._laps(), range(len(self._sizes))
+        whole = [lap.whole.seconds() for lap in laps]
+        busy = [{place: timer.seconds() for place, timer in lap.busy.items()} for lap in laps]
+        # Threads that take turns at the interpreter use one core between them, all the time.
+        cores = sum(cpu for _, _, cpu in self._host) / max(whole[0], 1e-9)
+        starved = all(wall > 0.8 * busy[0][place] for place, wall, _ in self._host)
+        return Timing(
+            sizes=self._sizes,
+            busy=tuple(sum(lap.get(place, 0.0) for lap in busy) for place in places),
+            link=tuple(self.links[k].seconds() if k in self.links else 0.0 for k in places),
+            whole=sum(whole),
+            scale=self._scale * (_WITH_BACKWARD if len(laps) > 1 else 1),
+            host_bound=starved and 0.5 < cores < 1.25,
+        )
+
+    def _laps(self) -> list[Lap]:
+        return [self.forward, self.backward] if self.backward.complete else [self.forward]
+
+
+class Pace:
+    """A balancer for each kind of step and each set of devices that can serve."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._speeds = [guess_speed(device) for device in devices]
+        self._balancers: dict[tuple[Hashable, Sizes], Balancer] = {}
+        self._pending: deque[tuple[Balancer, Sizes, Stopwatch]] = deque()
+
+    def balancer(self, kind: Hashable, serving: Sizes) -> Balancer:
+        """`serving` are positions in the device list."""
+        if (kind, serving) not in self._balancers:
+            self._balancers[kind, serving] = Balancer([self._speeds[k] for k in serving])
+        return self._balancers[kind, serving]
+
+    def sizes(
+        self, kind: Hashable, serving: Sizes, total: int, grain: Grain, scale: float
+    ) -> Sizes:
+        self._catch_up()
+        found = self.balancer(kind, serving).sizes(total, grain, scale)
+        by_place = dict(zip(serving, found, strict=True))
+        return tuple(by_place.get(place, 0) for place in range(len(self._speeds)))
+
+    def expect(self, kind: Hashable, serving: Sizes, watch: Stopwatch) -> None:
+        if not watch.spoiled:
+            self._pending.append((self.balancer(kind, serving), serving, watch))
+
+    def _catch_up(self) -> None:
+        """Waits for a step only if its timing may change the sizes, or too many are unread."""
+        overdue = len(self._pending) - 1 if len(self._pending) >= _BACKLOG else 0
+        while self._pending:
+            balancer, serving, watch = self._pending[0]
+            if overdue <= 0 and balancer.settled and not watch.ready():
+                return
+            overdue -= 1
+            self._pending.popleft()
+            timing = watch.timing()
+            balancer.observe(
+                replace(
+                    timing,
+                    sizes=tuple(timing.sizes[k] for k in serving),
+                    busy=tuple(timing.busy[k] for k in serving),
+                    link=tuple(timing.link[k] for k in serving),
+                )
+            )
+            if len(serving) == len(self._speeds):
+                self._speeds = balancer.speeds

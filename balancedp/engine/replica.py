@@ -1,0 +1,235 @@
+"""Copies of the module, as it is now, around other tensors."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balancedp.batchnorm.pooling import uses_batch_statistics
+from balancedp.engine.rebind import PLAIN, rebind
+from balancedp.transport.copies import send
+from balancedp.transport.parcel import send_all
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_BUILT_IN = frozenset(vars(nn.Module())) - {"training"}
+
+
+@dataclass
+class _Record:
+    """One module's contents, so that a later replica is unaffected by later changes."""
+
+    attributes: dict[str, Any]
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+    references: list[str] = field(default_factory=list)  # attributes that may need rebinding
+
+
+class Blueprint:
+    """What the module and the loss consist of at the start of a call."""
+
+    def __init__(
+        self, module: nn.Module, loss_fn: Callable[..., Any] | None, home: torch.device
+    ) -> None:
+        self.module, self.loss_fn = module, loss_fn
+        self.modules: list[nn.Module] = []
+        self.records: list[_Record] = []
+        self.weights: list[Tensor] = []  # parameters, and whatever else takes a gradient
+        self.state: list[Tensor] = []  # buffers and plain tensors: each pass gets its own copy
+        self.compiled = False
+        self._home, self._seen, self._traits = home, set[int](), list[Hashable]()
+        self._add(module)
+        self._own = len(self.weights), len(self.state)
+        if isinstance(loss_fn, nn.Module):
+            self._add(loss_fn)
+        self.lazy = any(map(nn.parameter.is_lazy, (*self.weights, *self.state)))
+        self.batch_norm = any(map(uses_batch_statistics, self.modules))
+
+    def signature(self) -> Hashable:
+        """Changes with the structure, and with flags such as `training` and `reduction`."""
+        weights = [(w.requires_grad, w.dtype, w.numel()) for w in self.weights]
+        return (*self._traits, *weights)
+
+    def check_device(self) -> None:
+        own = (*self.weights[: self._own[0]], *self.state[: self._own[1]])
+        stray = next((tensor for tensor in own if tensor.device != self._home), None)
+        if stray is not None:
+            named = (*self.module.named_parameters(), *self.module.named_buffers())
+            name = next((name for name, tensor in named if tensor is stray), "a tensor")
+            raise RuntimeError(
+                f"the module must be on device_ids[0], which is {self._home}, but {name} is on "
+                f"{stray.device}. Call .to({str(self._home)!r}) on the module or the wrapper, or "
+                f"put {str(stray.device)!r} first in device_ids."
+            )
+
+    def _add(self, module: nn.Module | None) -> None:
+        if module is None or id(module) in self._seen:
+            return
+        self._seen.add(id(module))
+        tables = (module._parameters, module._buffers, module._modules)
+        record = _Record(vars(module).copy(), *(dict(table.items()) for table in tables))
+        self.modules.append(module)
+        self.records.append(record)
+        self._traits.append(type(module))
+        for parameter in record.parameters.values():
+            self._add_tensor(parameter, self.weights)
+        for buffer in record.buffers.values():
+            self._add_tensor(buffer, self.state)
+        if not isinstance(module, torch.jit.ScriptModule):
+            self._add_attributes(record)
+        for child in record.children.values():
+            self._add(child)
+
+    def _add_attributes(self, record: _Record) -> None:
+        attributes = record.attributes
+        record.references += [name for name in _HOOKS if attributes[name]]
+        for name, value in attributes.items():
+            if name in _BUILT_IN:
+                continue
+            kind = type(value)
+            if kind is bool or kind is str:
+                self._traits.append(value)
+            elif kind in PLAIN or (kind is tuple and PLAIN.issuperset(map(type, value))):
+                continue
+            elif not isinstance(value, Tensor):
+                record.references.append(name)
+            elif value.device == self._home and not _is_derived(name, record):
+                self._add_tensor(value, self.state)
+                record.references.append(name)
+        if attributes.get("_compiled_call_impl") or "_orig_mod" in record.children:
+            self.compiled = True
+
+    def _add_tensor(self, tensor: Tensor | None, group: list[Tensor]) -> None:
+        if tensor is not None and id(tensor) not in self._seen:
+            self._seen.add(id(tensor))
+            (self.weights if tensor.requires_grad else group).append(tensor)
+
+
+def _is_derived(name: str, record: _Record) -> bool:
+    """weight_norm, spectral_norm and prune keep a stale weight that each forward replaces."""
+    return f"{name}_orig" in record.parameters or f"{name}_v" in record.parameters
+
+
+class Replica:
+    """For one pass. Its `parameters()` are `weights`."""
+
+    def __init__(
+        self, blueprint: Blueprint, weights: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> None:
+        self.weights, self.state = weights, state
+        self.modules = [_blank(module) for module in blueprint.modules]
+        originals = (*blueprint.modules, *blueprint.weights, *blueprint.state)
+        twins = dict(zip(map(id, originals), (*self.modules, *weights, *state), strict=True))
+        self._rebound: list[tuple[dict[str, Any], str]] = []
+        for module, record in zip(self.modules, blueprint.records, strict=True):
+            self._fill(module, record, twins)
+        self.module = self.modules[0]
+        self.loss_fn = rebind(blueprint.loss_fn, twins)
+
+    @property
+    def cyclic(self) -> bool:
+        """Whether it may refer to itself, and so keep its tensors until `dissolve`."""
+        return bool(self._rebound)
+
+    def dissolve(self) -> None:
+        for attributes, name in self._rebound:
+            attributes.pop(name, None)
+
+    def _fill(self, module: nn.Module, record: _Record, twins: dict[int, Any]) -> None:
+        tables = {
+            table: {name: twins.get(id(value)) for name, value in contents.items()}
+            for table, contents in (
+                ("_parameters", record.parameters),
+                ("_buffers", record.buffers),
+                ("_modules", record.children),
+            )
+        }
+        if isinstance(module, torch.jit.ScriptModule):
+            for table in tables.values():
+                for name, value in table.items():
+                    setattr(module, name, value)
+            return
+        attributes = vars(module)
+        attributes.update(record.attributes, _is_replica=True, **tables)
+        for name in record.references:
+            old = attributes[name]
+            new = attributes[name] = rebind(old, twins)
+            if new is not old and not isinstance(new, Tensor) and name != "_flat_weights":
+                self._rebound.append((attributes, name))
+        # Compiled code is bound to the original.
+        attributes.pop("_compiled_call_impl", None)
+        if "_orig_mod" in record.children:
+            attributes["forward"] = tables["_modules"]["_orig_mod"]
+
+
+def _blank(module: nn.Module) -> nn.Module:
+    if isinstance(module, torch.jit.ScriptModule):
+        blank: nn.Module = module._replicate_for_data_parallel()
+        return blank
+    return object.__new__(type(module))
+
+
+class Updates:
+    """What a pass wrote to its replica's buffers, held back until the call has succeeded."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        replica: Replica,
+        written: Collection[int],
+        skip: Collection[int],
+    ) -> None:
+        """`written` are positions among the weights, and `skip` among the modules."""
+        twins = dict(zip(map(id, blueprint.state), replica.state, strict=True))
+        self._assigned: list[tuple[dict[str, Any], str, Any]] = []
+        pairs = zip(blueprint.modules, replica.modules, blueprint.records, strict=True)
+        copies = dict(twins)
+        for position, (original, module, record) in enumerate(pairs):
+            if position in skip:
+                for buffer in record.buffers.values():
+                    copies.pop(id(buffer), None)
+            elif module._buffers and not isinstance(module, torch.jit.ScriptModule):
+                self._find_assignments(original, module, record, twins)
+        changed = [(old, copies[id(old)]) for old in blueprint.state if id(old) in copies]
+        changed += [(blueprint.weights[k], replica.weights[k]) for k in written]
+        self._copies = [(old, new.detach()) for old, new in changed if _can_hold(old, new)]
+
+    def _find_assignments(
+        self, original: nn.Module, module: nn.Module, record: _Record, twins: dict[int, Tensor]
+    ) -> None:
+        before = len(self._assigned)
+        for name, old in record.buffers.items():
+            new = module._buffers.get(name)
+            if old is not None and old.requires_grad:
+                continue
+            if new is not twins.get(id(old)) or (new is not None and new.shape != old.shape):
+                self._assigned.append((original._buffers, name, new))
+        if len(self._assigned) > before:
+            # A replaced cache usually comes with a number that describes it.
+            for name, value in vars(module).items():
+                if type(value) in PLAIN and record.attributes.get(name, value) is not value:
+                    self._assigned.append((vars(original), name, value))
+
+    def apply(self, home: torch.device) -> None:
+        assigned = [
+            (table, name, send(new.detach(), home) if isinstance(new, Tensor) else new)
+            for table, name, new in self._assigned
+        ]
+        groups: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
+        for old, new in self._copies:
+            groups.setdefault(old.device, []).append((old, new))
+        with torch.inference_mode():  # it may write any tensor
+            for device, pairs in groups.items():
+                # Through `.data`: most are unchanged, and a live graph may have saved them.
+                olds = [old.data for old, _ in pairs]
+                torch._foreach_copy_(olds, send_all([new for _, new in pairs], device))
+        for table, name, value in assigned:
+            table[name] = value
+
+
+def _can_hold(old: Tensor, new: Tensor) -> bool:
+    if old.layout != torch.strided or old.shape != new.shape:
+        return False
+    return old.is_contiguous() or 0 not in old.stride()  # an expanded tensor cannot be written

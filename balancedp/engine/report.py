@@ -1,0 +1,59 @@
+"""The last call, in words."""
+
+import math
+
+from balancedp.engine.call import Outcome
+from balancedp.engine.settings import Settings
+from balancedp.hardware.devices import device_name
+from balancedp.hardware.memory import format_bytes, free_memory
+from balancedp.reduce import reduction_path
+
+_HEADER = ("device", "samples", "share", "passes", "samples/s", "idle", "pass needs", "free")
+
+
+def describe_call(settings: Settings, last: Outcome | None) -> str:
+    if last is None:
+        devices = ", ".join(map(device_name, settings.devices))
+        return f"No call yet, so nothing is measured. Devices: {devices}."
+    schedule = last.schedule
+    timing = None if last.watch is None else last.watch.timing()
+    total = sum(schedule.plan.sizes)
+    rows = [_HEADER]
+    for place, device in enumerate(settings.devices):
+        pieces, allowance = schedule.plan.micro_batches[place], schedule.allowances[place]
+        speed = idle = need = "-"
+        if timing is not None:
+            busy = timing.busy[place]
+            idle = f"{1 - busy / max(timing.whole, *timing.busy, 1e-12):.0%}"
+            speed = f"{sum(pieces) / busy:,.0f}" if pieces and busy else "-"
+        if pieces and allowance.footprint is not None:
+            need = format_bytes(allowance.footprint.need(max(pieces)))
+        free = free_memory(device)
+        rows.append(
+            (
+                device_name(device),
+                str(sum(pieces)),
+                f"{sum(pieces) / max(total, 1):.0%}",
+                f"{len(pieces)} of up to {max(pieces)}" if len(pieces) > 1 else str(len(pieces)),
+                speed,
+                idle,
+                need,
+                format_bytes(free) if math.isfinite(free) else "-",
+            )
+        )
+    widths = [max(len(row[k]) for row in rows) for k in range(len(_HEADER))]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
+    lines.append(f"Split: {schedule.reason.rstrip('.')}.")
+    for device, pieces, allowance in zip(
+        settings.devices, schedule.plan.micro_batches, schedule.allowances, strict=True
+    ):
+        if not allowance.serves and not pieces:
+            lines.append(f"{device} is left out: it has no room for one piece.")
+        elif len(pieces) > 1:
+            by_user = len(pieces) <= -(-sum(pieces) // allowance.limit)
+            cause = "max_micro_batch" if by_user else "its memory"
+            lines.append(f"{device} runs micro-batches because of {cause}.")
+    lines.append(f"Reduction: {reduction_path(settings.home)}.")
+    return "\n".join(lines)

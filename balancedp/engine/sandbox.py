@@ -1,0 +1,162 @@
+"""Lets a probe run the user's code, notes its habits, and leaves no trace."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from balancedp.batch.split import Leaves
+from balancedp.batch.tree import map_tensors, tensors_in
+from balancedp.batchnorm.sync import in_checkpoint
+from balancedp.engine.replica import Blueprint, Replica
+from balancedp.hardware.devices import CPU
+from balancedp.hardware.randomness import RandomState
+from balancedp.transport.copies import send
+from balancedp.transport.parcel import Parcel, send_all
+
+# What each random operation gives while chance is held still.
+_STILL = {"bernoulli": 1, "normal": 0.5, "randn": 0.5, "rand": 0.5, "exponential": 1}
+_MOST_DRAWS = 5000  # held still; beyond that it is a rejection loop, which would never end
+
+
+@dataclass
+class Habits:
+    """What a module does besides computing its output."""
+
+    draws_on_device: bool = False
+    draws_on_host: bool = False  # from a generator that all workers share
+    draws_in_checkpoint: set[str] = field(default_factory=set)  # kinds of device
+    generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
+    written: set[int] = field(default_factory=set)  # positions among the weights
+    foreign: bool = False  # gradients flow to tensors outside the module, loss and arguments
+
+
+class Watcher(TorchDispatchMode):
+    """Sees every operation. With `still`, random ones give constants."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, weights: Sequence[Tensor], habits: Habits, *, still: bool) -> None:
+        super().__init__()
+        self.epsilon = 0.0  # of the coarsest floating-point type in use
+        self._weights, self._habits = weights, habits
+        self._draws_left = _MOST_DRAWS if still else 0
+        self._owners: dict[int, list[int]] = {}
+        for position, weight in enumerate(weights):
+            self._owners.setdefault(storage_id(weight), []).append(position)
+        self._owners.pop(0, None)
+        self._saved: dict[int, Tensor] = {}
+        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
+
+    def undo(self) -> None:
+        for position, saved in self._saved.items():
+            self._weights[position].data.copy_(saved)
+        for generator, state in self._generators.values():
+            generator.set_state(state)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        names, writes, random = _describe(func)
+        named = {**dict(zip(names, args, strict=False)), **kwargs} if writes or random else {}
+        for tensor in tensors_in([named.get(name) for name in writes]):
+            for position in self._owners.get(storage_id(tensor), ()):
+                if position not in self._saved:
+                    self._saved[position] = self._weights[position].detach().clone()
+                    self._habits.written.add(position)
+        result = self._draw(func, named) if random else func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
+        return result
+
+    def _draw(self, func: Any, named: dict[str, Any]) -> Any:
+        generator = named.get("generator")
+        if generator is not None:
+            self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+            self._habits.generators[generator._cdata] = generator
+            self._habits.draws_on_host = True
+        name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
+        still, self._draws_left = self._draws_left > 0, self._draws_left - 1
+        for rate in ("dropout_p", "dropout", "p" if "dropout" in name else ""):
+            if still and rate in named:
+                named[rate] = 0.0
+        positional = [named.pop("self")] if "self" in named else []
+        result = func(*positional, **named)
+        if in_checkpoint():
+            self._habits.draws_in_checkpoint.add(tensors_in(result)[0].device.type)
+        if not still:
+            return result
+        if name in _STILL:
+            result.fill_(_STILL[name])
+        elif name == "uniform":
+            result.fill_((named.get("from", 0) + named.get("to", 1)) / 2)
+        elif name in ("randint", "random"):
+            result.fill_(named.get("low", named.get("from", 0)))
+        elif name == "randperm":
+            result.copy_(result.sort().values)
+        elif name == "multinomial":
+            count = 1 if named.get("replacement") else result.shape[-1]
+            result.copy_(positional[0].topk(count).indices)
+        return result
+
+
+@functools.cache
+def _describe(func: Any) -> tuple[list[str], list[str], bool]:
+    """An operation's parameters, those that it writes, and whether it is random."""
+    if not isinstance(func, torch._ops.OpOverload):
+        return [], [], False
+    parameters = func._schema.arguments
+    writes = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    if torch.Tag.inplace_view in func.tags:
+        writes = []  # it changes the probe's own handle, and no data
+    return [p.name for p in parameters], writes, torch.Tag.nondeterministic_seeded in func.tags
+
+
+def storage_id(tensor: Tensor) -> int:
+    """0 for a tensor with no memory of its own, such as a sparse one."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
+
+
+class Sandbox:
+    """Throwaway replicas on one device."""
+
+    def __init__(self, blueprint: Blueprint, device: torch.device, habits: Habits) -> None:
+        self.device, self._blueprint, self._habits = device, blueprint, habits
+        self._weights = send_all(blueprint.weights, device)
+        self._state = Parcel.pack(blueprint.state).to(device)
+
+    def replica(self) -> Replica:
+        pairs = zip(self._weights, self._blueprint.weights, strict=True)
+        weights = [copy.data.requires_grad_(original.requires_grad) for copy, original in pairs]
+        return Replica(self._blueprint, weights, self._state.to(self.device, copy=True).unpack())
+
+    def inputs(self, leaves: Leaves) -> Leaves:
+        """Copies that are cut off from the user's graph."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            moved = send(tensor.detach(), self.device).clone()
+            return moved.requires_grad_(tensor.requires_grad)
+
+        copies: Leaves = map_tensors(leaves, copy)
+        return copies
+
+    @contextlib.contextmanager
+    def watched(self, *, still: bool) -> Iterator[Watcher]:
+        """Afterwards the weights and the random state are as they were."""
+        watcher = Watcher(self._weights, self._habits, still=still)
+        state = RandomState(self.device, host=True)
+        try:
+            with watcher:
+                yield watcher
+        finally:
+            drew = state.device_has_drawn()
+            self._habits.draws_on_device |= drew
+            self._habits.draws_on_host |= state.host_has_drawn() or (drew and self.device == CPU)
+            state.restore()
+            watcher.undo()

@@ -1,0 +1,239 @@
+"""One attempt at a call: what both ways of running it have in common."""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from balancedp.batch.join import Joiner
+from balancedp.batch.rules import Piece
+from balancedp.batch.tree import map_tensors, tensors_in, with_tensors
+from balancedp.batchnorm.pooling import Statistics
+from balancedp.batchnorm.sync import AbandonedError
+from balancedp.engine.budget import Budget
+from balancedp.engine.pace import Stopwatch
+from balancedp.engine.replica import Replica, Updates
+from balancedp.engine.sandbox import Habits
+from balancedp.engine.schedule import Schedule
+from balancedp.engine.shard import Shard
+from balancedp.engine.task import Goal, Recipe, Task
+from balancedp.engine.workers import Workers, blame
+from balancedp.hardware.devices import CPU
+from balancedp.hardware.memory import is_out_of_memory
+from balancedp.planning.plan import Plan
+from balancedp.transport.copies import send, send_together
+from balancedp.transport.parcel import Parcel
+
+T = TypeVar("T")
+
+
+class ReplanError(Exception):
+    """A device ran out of memory and cannot mend that by itself. The budget knows."""
+
+
+def run_pass(
+    task: Task,
+    recipe: Recipe,
+    shard: Shard,
+    start: int,
+    size: int,
+    around: Callable[[Replica], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> tuple[Piece, Replica]:
+    """One forward pass, from the buffers and inputs as the call found them."""
+
+    def own_copy(tensor: Tensor) -> Tensor:
+        return tensor.clone() if tensor.device == shard.device else send(tensor, shard.device)
+
+    leaves = map_tensors(task.batch.piece(shard.leaves, start, size), own_copy)
+    state = shard.state.to(shard.device, copy=True).unpack()
+    replica = Replica(task.blueprint, shard.weights, state)
+    piece = Piece(shard.place, shard.start + start, size, None)
+    try:
+        with around(replica):
+            task.run(recipe, replica, leaves, piece)
+    except BaseException:
+        replica.dissolve()
+        raise
+    return piece, replica
+
+
+class Step:
+    """Nothing of the user's changes before `commit`."""
+
+    def __init__(
+        self, task: Task, schedule: Schedule, habits: Habits, workers: Workers, budget: Budget
+    ) -> None:
+        self.task, self.schedule, self.habits = task, schedule, habits
+        self.recipe, self.devices = schedule.recipe, task.settings.devices
+        self.places = [k for k, pieces in enumerate(schedule.plan.micro_batches) if pieces]
+        self.watch = Stopwatch(self.devices, schedule.plan.sizes, self.places, task.sample_size)
+        self._workers, self._budget = workers, budget
+        self._ran = [list[int]() for _ in self.devices]
+        self._stop = threading.Event()
+        self._statistics = {place: Statistics() for place in self.places}
+        self._updates: Updates | None = None
+
+    @property
+    def plan(self) -> Plan:
+        """What really ran."""
+        return Plan(tuple(map(tuple, self._ran)))
+
+    def distribute(self, *, replayed: Sequence[int] = ()) -> list[Shard]:
+        """Queues every copy before any compute. The inputs stay in autograd; the weights do not."""
+        task, blueprint, sizes = self.task, self.task.blueprint, self.schedule.plan.sizes
+        starts = [0, *itertools.accumulate(sizes)]
+        private = bool(self.habits.written)  # so that replicas do not write the originals
+        origins = {weight.device for weight in blueprint.weights}
+        state, weights = Parcel.pack(blueprint.state), None
+        shards, targets = [], []
+        for place in self.places:
+            device, size = self.devices[place], sizes[place]
+            self.watch.links[place].start()
+            if origins <= {device} and not private:
+                copies = [weight.detach() for weight in blueprint.weights]
+            else:
+                weights = weights or Parcel.pack(blueprint.weights)
+                copies = weights.to(device, copy=private).unpack()
+            own_state = state.to(device, copy=place in replayed)
+            self.watch.links[place].stop()
+            leaves = task.batch.shard(place, starts[place], size)
+            one_piece = len(self.schedule.plan.micro_batches[place]) == 1
+            resident = one_piece or self.schedule.allowances[place].holds_cargo(size)
+            # An upload holds up no other device, so it can wait for its piece.
+            targets += [
+                device if one_piece or (resident and tensor.device != CPU) else tensor.device
+                for tensor in tensors_in(leaves)
+            ]
+            shards.append(
+                Shard(place, device, starts[place], size, copies, own_state, leaves, resident)
+            )
+        inputs = [tensor for shard in shards for tensor in tensors_in(shard.leaves)]
+        moved = iter(send_together(inputs, targets, before_backward=self.watch.begin_delivery))
+        return [
+            shard.with_sources([*shard.weights, *(next(moved) for _ in tensors_in(shard.leaves))])
+            for shard in shards
+        ]
+
+    def run(
+        self, shards: Sequence[Shard], job: Callable[[Shard], T], *, replaying: bool = False
+    ) -> list[T]:
+        """Runs `job` on each shard's worker, and raises the error that matters most."""
+        jobs = {shard.place: partial(self._timed, job, shard) for shard in shards}
+        in_turn = len(shards) > 1 and self._must_take_turns(replaying)
+        outcomes = self._workers.run(jobs, self.task.caller, self._stop, in_turn=in_turn)
+        failed = [k for k, outcome in outcomes.items() if isinstance(outcome, BaseException)]
+        if not failed:
+            return list(outcomes.values())  # type: ignore[arg-type]
+        kinds = {k: type(outcomes[k]) for k in failed}
+        place = min(failed, key=lambda k: (kinds[k] is AbandonedError, kinds[k] is ReplanError))
+        try:
+            where = f"{self.devices[place]}, device_ids[{place}]"
+            raise blame(outcomes[place], where)  # type: ignore[arg-type]
+        finally:
+            outcomes.clear()  # the traceback holds this frame
+
+    def _timed(self, job: Callable[[Shard], T], shard: Shard) -> T:
+        with self.watch.working(shard.place):
+            return job(shard)
+
+    def _must_take_turns(self, replaying: bool) -> bool:
+        """Workers that share a generator would otherwise draw in an order that cannot recur."""
+        habits, settings = self.habits, self.task.settings
+        if self.task.synchronised:
+            return False  # they wait for each other at each layer
+        devices = [self.devices[place] for place in self.places]
+        sharing = len(set(devices)) < len(devices)
+        if "cpu" in habits.draws_in_checkpoint or (habits.draws_in_checkpoint and sharing):
+            return True
+        if replaying:
+            return habits.draws_on_host or sharing
+        repeatable = settings.shares is not None and any(settings.max_micro_batch)
+        return repeatable and (habits.draws_on_host or (habits.draws_on_device and sharing))
+
+    def each_piece(self, shard: Shard, run: Callable[[int, int], T], *, elastic: bool) -> list[T]:
+        """Calls `run(start, size)` over the shard. If `elastic`, pieces shrink until they fit."""
+        place, allowance = shard.place, self.schedule.allowances[shard.place]
+        queue, results = deque(self.schedule.plan.micro_batches[place]), []
+        start, second_chance = 0, True
+        while queue and not self._stop.is_set():
+            size = queue[0]
+            try:
+                results.append(run(start, size))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            else:
+                self._ran[place].append(queue.popleft())
+                start, second_chance = start + size, True
+                continue
+            # Only here, past the handler, are the failed pass's tensors free.
+            self.watch.spoiled = True
+            if size <= allowance.grain.least and second_chance and not self.task.synchronised:
+                second_chance = False
+                continue
+            allowance = self._budget.failed(self.task, place, size, allowance)
+            if not (elastic and self.schedule.whole_shards is None and allowance.ceiling):
+                raise ReplanError
+            queue = deque(allowance.pieces(shard.size - start))
+        return results
+
+    def forward(
+        self,
+        shard: Shard,
+        start: int,
+        size: int,
+        around: Callable[[Replica], contextlib.AbstractContextManager[Any]] | None = None,
+    ) -> tuple[Piece, Replica, Callable[[], None]]:
+        """One pass, and what to call once the piece can no longer fail."""
+        statistics = Statistics()
+        pooled = self.task.blueprint.batch_norm and size < self.task.batch.size and around is None
+
+        def listen(replica: Replica) -> contextlib.AbstractContextManager[Any]:
+            if pooled:
+                statistics.listen(replica.modules)
+            return contextlib.nullcontext()
+
+        piece, replica = run_pass(self.task, self.recipe, shard, start, size, around or listen)
+        statistics.close()
+        updates, blueprint = None, self.task.blueprint
+        if shard.place == self.places[0] and start == 0:
+            updates = Updates(blueprint, replica, self.habits.written, statistics.layers)
+        return piece, replica, partial(self._accept, shard, statistics, updates)
+
+    def _accept(self, shard: Shard, statistics: Statistics, updates: Updates | None) -> None:
+        self._statistics[shard.place].absorb(statistics, shard.device)
+        self._updates = updates or self._updates
+
+    def set_down(self, shard: Shard, value: Any) -> Any:
+        """A piece's result without its graph, and off the device if that has no room for it."""
+        device = None if shard.resident else self.task.settings.output_device
+        return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
+
+    def join(
+        self, pieces: Sequence[Piece], fetch: Callable[[Sequence[Tensor]], list[Tensor]]
+    ) -> Any:
+        task = self.task
+        entries = len(self.devices) if task.goal is Goal.OUTPUT else 1
+        if len(pieces) == entries == 1 and not self.recipe.rules:
+            value = pieces[0].value
+            tensors = [fetch([tensor])[0] for tensor in tensors_in(value, result=True)]
+            return with_tensors(value, tensors, result=True)
+        as_stock = self.schedule.as_stock
+        with torch.autocast(task.settings.output_device.type, enabled=False):
+            return Joiner(
+                pieces, self.recipe.rules, fetch, task.settings.dim, entries, as_stock
+            ).join()
+
+    def commit(self) -> None:
+        home, pooled = self.task.settings.home, Statistics()
+        for statistics in self._statistics.values():
+            pooled.absorb(statistics, home)
+        if self._updates is not None:
+            self._updates.apply(home)
+        pooled.update(self.task.blueprint.modules)

@@ -1,0 +1,117 @@
+"""What one call asks for, and one pass of it over one piece."""
+
+import contextlib
+import enum
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
+from balancedp.batch.split import Batch, Leaves
+from balancedp.batch.tally import Tally
+from balancedp.batch.tree import Path, walk
+from balancedp.engine.replica import Blueprint, Replica
+from balancedp.engine.settings import Settings
+from balancedp.engine.workers import CallerState
+
+
+class Goal(enum.Enum):
+    OUTPUT = enum.auto()  # the module's output
+    LOSS = enum.auto()  # what loss_fn makes of it
+    OWN_LOSS = enum.auto()  # the loss in it
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What each piece computes, and how the results are joined."""
+
+    rules: Rules
+    loss_inside: bool
+    labels_in_module: bool = False
+
+    @cached_property
+    def needs_labels(self) -> bool:
+        return any(rule.needs_labels for rule in self.rules.values())
+
+
+@dataclass(frozen=True)
+class Task:
+    settings: Settings
+    blueprint: Blueprint
+    batch: Batch
+    caller: CallerState
+    goal: Goal
+    scale_loss: Callable[[Tensor], Tensor] | None  # only in forward_backward
+
+    @property
+    def synchronised(self) -> bool:
+        return self.settings.sync_batchnorm and self.blueprint.batch_norm
+
+    @cached_property
+    def sample_size(self) -> float:
+        return sum(self.batch.sample_shape()) or 1.0
+
+    def signature(self) -> Hashable:
+        """Calls with the same signature are taken to behave alike."""
+        mode = self.goal, self.caller.grad, self.caller.precision
+        return mode, self.blueprint.signature(), self.batch.signature()
+
+    def forward(self, module: Callable[..., Any], leaves: Leaves) -> tuple[Any, list[Any]]:
+        """The module's result, and the arguments that follow it in a call of loss_fn."""
+        args, kwargs = self.batch.arguments(leaves)
+        target = [kwargs.pop("target")] if self.goal is Goal.LOSS and "target" in kwargs else []
+        output = module(*args, **kwargs)
+        return find_loss(output, "the module")[1] if self.goal is Goal.OWN_LOSS else output, target
+
+    def user_count(self, leaves: Leaves, path: Path) -> float | None:
+        """What `loss_count` says of one output."""
+        counter = for_output(self.settings.loss_count, path)
+        if counter is None:
+            return None
+        args, kwargs = self.batch.arguments(leaves)
+        given = counter(*args, **kwargs)
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            count = float(given.detach() if isinstance(given, Tensor) else given)
+            if math.isfinite(count) and count >= 0:
+                return count
+        raise BadCountError(
+            f"loss_count must return one finite number that is not negative, got {given!r}. "
+            "Return how many terms the piece's mean runs over."
+        )
+
+    def run(self, recipe: Recipe, replica: Replica, leaves: Leaves, piece: Piece) -> None:
+        """Fills in `piece`."""
+        for path, rule in recipe.rules.items():
+            if rule.count is Count.USER:  # first, since forward may change its arguments
+                piece.user_counts[path] = self.user_count(leaves, path) or 0.0
+        tally, idle = Tally(), contextlib.nullcontext()
+        with self.caller.autocast():
+            with tally if recipe.needs_labels and recipe.labels_in_module else idle:
+                piece.value, target = self.forward(replica.module, leaves)
+            if recipe.loss_inside:
+                with tally if recipe.needs_labels else idle:
+                    piece.value = _call_loss(replica.loss_fn, piece.value, target, recipe)
+        for path, leaf in walk(piece.value, result=True) if tally.used else ():
+            if isinstance(leaf, Tensor):
+                piece.labels[path] = [labels.count for labels in tally.origin(leaf).labels]
+
+
+def _call_loss(loss_fn: Any, output: Any, target: list[Any], recipe: Recipe) -> Any:
+    try:
+        return loss_fn(output, *target)
+    except RuntimeError as error:
+        if recipe.rules and "same device" in str(error):
+            raise StrandedLossError from None
+        raise
+
+
+class StrandedLossError(Exception):
+    """loss_fn holds a tensor on one device, as it may when it runs on the gathered outputs."""
+
+
+class BadCountError(ValueError):
+    """The user's own mistake, which the probe must not take for a property of the loss."""

@@ -1,0 +1,1 @@
+"""Devices, timers, memory and random state: one small interface for accelerators and the CPU."""

@@ -1,0 +1,75 @@
+"""How much memory a device has left, and how it says that it has none."""
+
+import math
+import re
+from pathlib import Path
+
+import torch
+
+from balancedp.hardware.devices import CPU
+
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP|driver) error: out of memory|CUDA out of memory|backend out of memory"
+    r"|_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|DefaultCPUAllocator: (can't|not enough)"
+)
+# A container's limit, its use, and the reclaimable part of that use, in cgroup v2 and v1.
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """True only for failures that leave the device usable, and that a smaller piece may avoid."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def free_memory(device: torch.device) -> float:
+    """The bytes that this process could still allocate; infinite where nothing tells.
+
+    It is too slow to call on every step.
+    """
+    if device == CPU:
+        return _free_host_memory()
+    try:
+        free, total = torch.accelerator.get_memory_info(device)
+        stats = torch.accelerator.memory_stats(device)
+    except RuntimeError as error:  # a full card cannot even start a context
+        return 0.0 if is_out_of_memory(error) else math.inf
+    allocated = stats.get("allocated_bytes.all.current", 0)
+    free += stats.get("reserved_bytes.all.current", 0) - allocated  # torch's idle cache
+    if device.type == "cuda":
+        free = min(free, total * torch.cuda.get_per_process_memory_fraction(device) - allocated)
+    return float(free)
+
+
+def format_bytes(size: float) -> str:
+    if math.isinf(size):
+        return "unknown"
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size / 1024:.1f} KiB"
+
+
+def _free_host_memory() -> float:
+    free = _number(Path("/proc/meminfo"), "MemAvailable:", math.inf) * 1024
+    for folder, limit, used, cache in _CGROUPS:
+        room = _number(Path(folder, limit), "", math.inf) - _number(Path(folder, used), "", 0)
+        free = min(free, room + _number(Path(folder, "memory.stat"), cache, 0))
+    return free
+
+
+def _number(path: Path, label: str, default: float) -> float:
+    try:
+        found = re.search(rf"^{label}\s*(\d+)", path.read_text(), re.MULTILINE)
+    except OSError:
+        return default
+    return default if found is None else float(found[1])

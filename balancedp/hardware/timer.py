@@ -1,0 +1,57 @@
+"""Times a device's work without making the host wait."""
+
+import time
+
+import torch
+
+from balancedp.hardware.devices import CPU
+
+_Mark = torch.Event | float
+
+
+class Timer:
+    """Adds up intervals on the stream that was current when it was made. Any thread may use it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = None if device == CPU else torch.accelerator.current_stream(device)
+        self._open: list[_Mark] = []
+        self._intervals: list[tuple[_Mark, _Mark]] = []
+
+    @property
+    def complete(self) -> bool:
+        """Whether it has been started and stopped."""
+        return bool(self._intervals) and not self._open
+
+    def start(self) -> None:
+        self._open.append(self._mark())
+
+    def stop(self) -> None:
+        """Does nothing unless it is running."""
+        try:
+            start = self._open.pop()
+        except IndexError:
+            return
+        self._intervals.append((start, self._mark()))
+
+    def ready(self) -> bool:
+        """Whether `seconds` can answer without waiting."""
+        last = self._intervals[-1][1] if self._intervals else 0.0
+        return isinstance(last, float) or last.query()
+
+    def seconds(self) -> float:
+        total = 0.0
+        for start, end in self._intervals:
+            if isinstance(start, float) or isinstance(end, float):
+                total += float(end) - float(start)  # type: ignore[arg-type]
+                continue
+            if not end.query():
+                end.synchronize()
+            total += start.elapsed_time(end) / 1000
+        return total
+
+    def _mark(self) -> _Mark:
+        if self._stream is None:
+            return time.perf_counter()
+        event = torch.Event(self._stream.device, enable_timing=True)
+        event.record(self._stream)
+        return event

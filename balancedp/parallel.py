@@ -1,0 +1,245 @@
+"""The wrapper for one process."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from balancedp.engine.engine import Engine
+from balancedp.engine.report import describe_call
+from balancedp.engine.settings import LossCount, Settings
+from balancedp.hardware.devices import CPU, DeviceLike
+from balancedp.planning.plan import Plan
+
+M = TypeVar("M", bound=nn.Module)
+_BYPASSED = ("scatter", "replicate", "parallel_apply", "gather")
+
+
+class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
+    """`nn.DataParallel` for unequal devices: each gets the share of a batch that it can handle.
+
+    Outputs, loss and gradients equal those of `module` on one device with the whole batch.
+
+    Args:
+        module: The module, on the first device.
+        device_ids: Ints, strings or `torch.device`s. Kinds may be mixed and a device may repeat.
+            None means every accelerator; with none, the module runs where it is.
+        output_device: Where results go. By default, the first device.
+        dim: The batch dimension of the arguments.
+        loss_fn: Called as `loss_fn(output, target)` on each piece, when the call has `target=`.
+        reduction: What a scalar computed on a piece is: "mean", "sum", "gather" (`loss_fn` needs
+            the whole batch) or "auto". Also a dict by output key.
+        loss_count: Called with a piece's arguments; returns how many terms its mean runs over.
+            Also a dict by output key.
+        batch_dims: By argument name, position or dotted path: the batch dimension, None to share
+            the argument, or "items" for a list with one item for each sample.
+        shares: Fixed proportions, one for each device. They turn balancing off.
+        multiple_of: Every piece has a multiple of this many samples; one takes any remainder.
+        max_micro_batch: The most samples in one pass: an int, or one for each device.
+        reserve_memory: Bytes to leave free: an int, or one for each device.
+        sync_batchnorm: Whether BatchNorm normalises over the whole batch, not over each piece.
+    """
+
+    def __init__(
+        self,
+        module: M,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
+        dim: int = 0,
+        *,
+        loss_fn: Callable[..., Any] | None = None,
+        reduction: str | Mapping[Any, str] = "auto",
+        loss_count: LossCount | None = None,
+        batch_dims: Mapping[Any, int | str | None] | None = None,
+        shares: Sequence[float] | None = None,
+        multiple_of: int = 1,
+        max_micro_batch: int | Sequence[int | None] | None = None,
+        reserve_memory: int | Sequence[int | None] | None = None,
+        sync_batchnorm: bool = False,
+    ) -> None:
+        # Stock's constructor knows only one kind of device, and advises dropping the slower card.
+        nn.Module.__init__(self)
+        _check_module(module, device_ids)
+        self._check_not_bypassed()
+        self.module = module
+        self._configure(
+            device_ids=device_ids,
+            output_device=output_device,
+            dim=dim,
+            loss_fn=loss_fn,
+            reduction=reduction,
+            loss_count=loss_count,
+            batch_dims=batch_dims,
+            shares=shares,
+            multiple_of=multiple_of,
+            max_micro_batch=max_micro_batch,
+            reserve_memory=reserve_memory,
+            sync_batchnorm=sync_batchnorm,
+        )
+        settings = self._running().settings
+        if settings.in_place and self._options["device_ids"]:
+            self._running().warn(
+                "no accelerator",
+                f"device_ids is {self._options['device_ids']}, but this machine has no usable "
+                'accelerator, so the module runs where it is. For CPU workers, use "cpu" entries.',
+            )
+        elif len(settings.devices) == 1 and not settings.in_place:
+            module.to(settings.home)  # as stock does
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The module's output or, with `loss_fn` and `target=`, the loss, for the whole batch."""
+        if vars(self).get("_is_replica"):  # inside another wrapper, which has split the batch
+            loss_fn = self._options["loss_fn"]
+            if loss_fn is None or "target" not in kwargs:
+                return self.module(*args, **kwargs)
+            target = kwargs.pop("target")
+            return loss_fn(self.module(*args, **kwargs), target)
+        self._check_not_bypassed()
+        return _eager(self._running().run)(self.module, args, kwargs)
+
+    def forward_backward(
+        self,
+        /,
+        *args: Any,
+        scaler: torch.amp.GradScaler | None = None,
+        loss_scale: float | Tensor = 1.0,
+        **kwargs: Any,
+    ) -> Any:
+        """Does what `(loss * loss_scale).backward()` does, with no wait between the two passes.
+
+        Returns the detached, unscaled result of `loss_fn` or, without one, the module's own loss.
+        """
+        self._check_not_bypassed()
+        _check_scaling(scaler, loss_scale)
+
+        def scale(loss: Tensor) -> Tensor:
+            factor = loss_scale.to(loss.device) if isinstance(loss_scale, Tensor) else loss_scale
+            return loss * factor if scaler is None else scaler.scale(loss * factor)
+
+        return _eager(self._running().run)(self.module, args, kwargs, scale)
+
+    @property
+    def plan(self) -> Plan | None:
+        """How the last call was divided; None before the first."""
+        last = self._running().last
+        return None if last is None else last.schedule.plan
+
+    def report(self) -> str:
+        """Each device's share, speed, idle time and memory in the last call, and the reasons."""
+        return describe_call(self._running().settings, self._running().last)
+
+    def _configure(self, **changes: Any) -> None:
+        # Lists are copied, since a later edit of the user's would bypass the checks.
+        options = {**vars(self).get("_options", {}), **{k: _kept(v) for k, v in changes.items()}}
+        vars(self).update(_engine=Engine(Settings.check(self.module, options)), _options=options)
+
+    def _running(self) -> Engine:
+        if "_engine" not in vars(self):  # a copy starts afresh, on the machine where it is
+            self._configure()
+        engine: Engine = vars(self)["_engine"]
+        return engine
+
+    def _check_not_bypassed(self) -> None:
+        for name in _BYPASSED:
+            if name in vars(self) or getattr(type(self), name) is not _STOCK[name]:
+                raise TypeError(
+                    f"{name} is overridden or patched, but BalancedDataParallel never calls it. "
+                    "Remove it: shares= sets the sizes, batch_dims= says how arguments are split, "
+                    "and loss_fn= keeps outputs on their devices."
+                )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("device_ids", "output_device", "src_device_obj") and "_options" in vars(self):
+            settings = self._running().settings
+            ids = [device if device == CPU else device.index for device in settings.devices]
+            if name == "device_ids":
+                return [] if settings.in_place else ids
+            output = settings.output_device
+            return (
+                settings.home
+                if name == "src_device_obj"
+                else output
+                if output == CPU
+                else output.index
+            )
+        if name in vars(self).get("_options", ()):
+            value = vars(self)["_options"][name]
+            # An option that was left out does not hide the module's attribute of that name.
+            return getattr(self.module, name, None) if value is None else _kept(value)
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+            return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_options", ()):
+            self._configure(**{name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("_engine", None)
+        return state
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Takes a checkpoint of the bare module too. `state_dict` is torch's own copy."""
+        keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        own = self.module.state_dict().keys()
+        as_wrapped = sum(key.startswith("module.") and key[7:] in own for key in keys)
+        if sum(key in own for key in keys) > as_wrapped:
+            values = [state_dict.pop(prefix + key) for key in keys]
+            state_dict.update({f"{prefix}module.{k}": v for k, v in zip(keys, values, strict=True)})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+_STOCK = {name: getattr(nn.DataParallel, name) for name in _BYPASSED}
+
+
+def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile from tracing the engine, without importing the compiler otherwise."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+    return function
+
+
+def _kept(value: Any) -> Any:
+    if isinstance(value, range | map | filter) or hasattr(value, "__next__"):
+        return list(value)
+    return value.copy() if type(value) in (list, dict) else value
+
+
+def _check_module(module: Any, second: Any) -> None:
+    if isinstance(module, numbers.Integral) and isinstance(second, nn.Module):
+        raise TypeError(
+            f"BalancedDataParallel({module}, module) is Transformer-XL's signature. Here the "
+            "module comes first, and the sizes are found for you: BalancedDataParallel(module). "
+            f"To fix them, pass each device's size, as in shares=[{module}, 32]."
+        )
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"module must be an nn.Module, got {module!r}. Wrap a function in a module's forward."
+        )
+
+
+def _check_scaling(scaler: Any, loss_scale: Any) -> None:
+    if not torch.is_grad_enabled():
+        raise RuntimeError(
+            "forward_backward needs gradients, but it was called under no_grad or inference_mode. "
+            "To evaluate, call the wrapper itself."
+        )
+    if scaler is not None and not callable(getattr(scaler, "scale", None)):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler or None, got {scaler!r}.")
+    if isinstance(loss_scale, Tensor) and loss_scale.dim() == 0 and not loss_scale.requires_grad:
+        return
+    if not isinstance(loss_scale, numbers.Real):
+        raise TypeError(f"loss_scale must be a number, such as 1 / steps, got {loss_scale!r}.")
+    if not math.isfinite(loss_scale):
+        raise ValueError(f"loss_scale must be finite, such as 1 / steps, got {loss_scale!r}.")

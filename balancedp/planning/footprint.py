@@ -1,0 +1,70 @@
+"""The memory that one pass needs, as a function of its samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from balancedp.planning.solver import Floats
+
+UNLIMITED = 1 << 40  # samples
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The bytes alive after each operation of one pass."""
+
+    samples: int
+    forward: Sequence[int]
+    backward: Sequence[int]
+
+    def landmarks(self) -> list[int]:
+        """What can be compared between passes that ran different operations."""
+        return [max(self.forward), max(self.backward, default=0), *self.backward[-1:]]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A line `fixed + per_sample * n` for each moment of a pass; the peak is the highest.
+
+    One line is not enough: a small batch peaks with the weights' gradients, at the end of
+    backward, and a large one with the activations, near its start.
+    """
+
+    fixed: Floats
+    per_sample: Floats
+    result: float  # bytes that each sample adds to what the pass returns
+    rough: bool = False  # from one size only, so fixed costs are charged to the samples
+
+    @classmethod
+    def fit(cls, traces: Sequence[Trace], result: float) -> "Footprint":
+        small, large = traces[0], traces[-1]
+        low, high = (np.array([*t.forward, *t.backward], dtype=float) for t in (small, large))
+        if small is large:
+            return cls(np.zeros(1), high.max(keepdims=True) / large.samples, result, rough=True)
+        if (len(small.forward), len(low)) != (len(large.forward), len(high)):
+            pairs = zip(small.landmarks(), large.landmarks(), strict=False)
+            low, high = np.array(list(pairs), dtype=float).T
+        per_sample = np.maximum(high - low, 0) / (large.samples - small.samples)
+        fixed = np.maximum(high - per_sample * large.samples, 0)
+        # Most moments lie under another one at every size, and need not be kept.
+        order = np.lexsort((-fixed, -per_sample))
+        fixed, per_sample = fixed[order], per_sample[order]
+        kept = np.append(True, fixed[1:] > np.maximum.accumulate(fixed)[:-1])
+        return cls(fixed[kept], per_sample[kept], result)
+
+    def need(self, samples: int) -> float:
+        return float((self.fixed + self.per_sample * samples).max())
+
+    def most(self, room: float) -> int:
+        """The samples that fit in `room` bytes."""
+        if room < self.fixed.max():
+            return 0
+        return int(min(UNLIMITED, ((room - self.fixed) / (self.per_sample + 1e-9)).min()))
+
+    def grown(self, ratio: float) -> "Footprint":
+        """A bound for samples `ratio` times as large; attention grows with the square."""
+        if ratio <= 1:
+            return self
+        square = ratio**2
+        return replace(self, per_sample=self.per_sample * square, result=self.result * square)

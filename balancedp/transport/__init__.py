@@ -1,0 +1,1 @@
+"""Every copy between devices."""

@@ -1,0 +1,105 @@
+"""Many small tensors in a few flat buffers, so that they cross a link in a few copies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from balancedp.transport.copies import send
+
+BUCKET_BYTES = 16 << 20
+_ALONE_BYTES = 2 << 20  # from here on, packing costs more than a copy of its own
+_ALIGNMENT = 256  # bytes; kernels choose slower paths for less
+
+
+@dataclass
+class Bucket:
+    """The layout of one flat buffer. One without slots stands for a tensor that goes alone."""
+
+    dtype: torch.dtype
+    device: torch.device
+    members: list[int] = field(default_factory=list)
+    slots: list[tuple[torch.Size, tuple[int, ...], int]] = field(default_factory=list)
+    length: int = 0
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        if not self.slots:
+            return [flat]
+        # `.data` gives each view a version counter of its own.
+        return [flat.as_strided(*slot).data for slot in self.slots]
+
+    def pack(self, tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
+        """A new buffer on `device`, where `tensors` are. A missing one counts as zeros."""
+        present = [tensor for tensor in tensors if tensor is not None]
+        make = torch.empty if len(present) == len(tensors) else torch.zeros
+        flat = make(self.length, dtype=self.dtype, device=device)
+        slots = [slot for slot, t in zip(self.slots, tensors, strict=True) if t is not None]
+        torch._foreach_copy_([flat.as_strided(*slot) for slot in slots], present)
+        return flat
+
+
+def make_buckets(tensors: Sequence[Tensor]) -> list[Bucket]:
+    """Groups by device and dtype. Each slot keeps its tensor's strides, as channels-last needs."""
+    buckets: list[Bucket] = []
+    filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
+    for index, tensor in enumerate(tensors):
+        key = tensor.dtype, tensor.device
+        if not is_dense(tensor) or tensor.nbytes >= _ALONE_BYTES:
+            buckets.append(Bucket(*key, [index]))
+            continue
+        item = tensor.element_size()
+        bucket = filling.get(key)
+        if bucket is None or bucket.length * item >= BUCKET_BYTES:
+            bucket = filling[key] = Bucket(*key)
+            buckets.append(bucket)
+        bucket.members.append(index)
+        bucket.slots.append((tensor.shape, tensor.stride(), bucket.length))
+        bucket.length += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT // item
+    return buckets
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor that fills one block of memory."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        return False
+    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor) is True
+
+
+class Parcel:
+    """Tensors in transit, cut off from autograd. Large ones are not copied until they move."""
+
+    def __init__(self, buckets: list[Bucket], flats: list[Tensor]) -> None:
+        self._buckets, self._flats = buckets, flats
+
+    @classmethod
+    def pack(cls, tensors: Sequence[Tensor]) -> "Parcel":
+        buckets = make_buckets(tensors)
+        with torch.no_grad():
+            flats = [
+                bucket.pack([tensors[k] for k in bucket.members], bucket.device)
+                if bucket.slots
+                else tensors[bucket.members[0]].detach()
+                for bucket in buckets
+            ]
+        return cls(buckets, flats)
+
+    def to(self, device: torch.device, *, copy: bool = False) -> "Parcel":
+        """With `copy`, the result shares no memory with this parcel."""
+        flats = [f.clone() if copy and f.device == device else send(f, device) for f in self._flats]
+        return Parcel(self._buckets, flats)
+
+    def unpack(self) -> list[Tensor]:
+        found: dict[int, Tensor] = {}
+        for bucket, flat in zip(self._buckets, self._flats, strict=True):
+            found.update(zip(bucket.members, bucket.views(flat), strict=True))
+        return [found[index] for index in range(len(found))]
+
+
+def send_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """The tensors on `device`, in few copies and with no gradient."""
+    if all(tensor.device == device for tensor in tensors):
+        return [tensor.detach() for tensor in tensors]
+    return Parcel.pack(tensors).to(device).unpack()
