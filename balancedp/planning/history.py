@@ -110,7 +110,9 @@ class History:
         for k in np.flatnonzero(scores.max(axis=1) > 1):
             run, shift = int(runs[k, 0]), shifts[k]
             # A spike or two is no change: the run must start, end and mostly stay shifted.
-            shifted = offsets[-run:] * np.sign(shift) > 0.4 * np.abs(shift)
+            # The bar is set by the largest step, or noise beside a spike would clear it.
+            moved = offsets[-run:] * np.sign(shift)
+            shifted = moved > 0.4 * moved.max(axis=0)
             lasting = shifted[0] & shifted[-1] & (shifted.sum(axis=0) >= max(3, 0.7 * run))
             if (score := (scores[k] * lasting).max()) > best_score:
                 best, best_score = run, score

@@ -83,6 +83,15 @@ def test_it_follows_a_change_of_speed_through_noise_and_lengths(seed):
     assert worst_loss(rig, splits[9:]) < 0.2  # the old sizes lose 0.5
 
 
+def test_noise_just_before_a_spike_does_not_make_it_a_change():
+    rig = Rig(PAIR, noise=0)
+    splits = rig.run(30)[4:]
+    for slowdown in (1.4, 1.4, 3, 1, 1, 1):
+        rig.speeds[1] = 1 / slowdown
+        splits += rig.run(1)
+    assert moves(splits) == 0
+
+
 def test_a_spike_asks_for_attention_but_moves_nothing(seed):
     rig = Rig(PAIR, seed)
     splits = rig.run(30)[4:]
