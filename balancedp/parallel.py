@@ -183,7 +183,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop("_engine", None)
         return state
 

@@ -36,7 +36,7 @@ class Batch:
     ) -> None:
         """`names` are those of `forward`'s positional parameters."""
         self._count = len(args)
-        self._template: dict[Hashable, Any] = {**dict(enumerate(args)), **kwargs}
+        self._template: dict[Hashable, Any] = dict([*enumerate(args), *kwargs.items()])
         self._names = dict(enumerate(names))
         self._batch_dims = {self._spelled(str(key)): value for key, value in batch_dims.items()}
         self._whole = self._is_items if "items" in batch_dims.values() else None

@@ -140,7 +140,7 @@ class Budget:
         return found
 
     def failed(self, task: Task, place: int, size: int, allowance: Allowance) -> Allowance:
-        """Notes that `size` samples ran out of memory. Any worker may call it for its own device."""
+        """Notes that `size` samples ran out of memory. A worker may call it for its device."""
         device, grain = self._settings.devices[place], allowance.grain
         free = self._free[device] = free_memory(device)
         out = size < 2 * grain.least and len(cut_shard(size, grain.least, grain)) == 1

@@ -91,9 +91,8 @@ class Call:
 
     def _attempt(self, schedule: Schedule) -> tuple[Any, Outcome]:
         task = self._task
-        if not schedule.recipe.rules and schedule.plan.micro_batches == ((task.batch.size,),):
-            if can_run_direct(task):
-                return self._direct(), Outcome(schedule, None)
+        if schedule.plan.micro_batches == ((task.batch.size,),) and can_run_direct(task):
+            return self._direct(), Outcome(schedule, None)
         step = Step(task, schedule, self._habits, self._workers, self._budget)
         gathered = task.goal is Goal.LOSS and not schedule.recipe.loss_inside
         several = len(step.places) > 1

@@ -29,8 +29,8 @@ class _Lane:
     weights put that right.
     """
 
-    def __init__(self, step: Step, shard: Shard, scale: Tensor | None) -> None:
-        self._step, self._scale = step, scale
+    def __init__(self, step: Step, shard: Shard, scale: Tensor) -> None:
+        self._step, self._scale, self.place = step, scale, shard.place
         self.inputs = tensors_in(shard.leaves)
         needed = [t.requires_grad for t in (*step.task.blueprint.weights, *self.inputs)]
         self.accumulator = Accumulator(shard.sources, needed)
@@ -49,8 +49,7 @@ class _Lane:
             weight, count = self._weight(piece, path)
             self.differentiable |= loss.requires_grad
             if loss.requires_grad and (isinstance(weight, Tensor) or weight):
-                loss = loss * weight
-                (loss if self._scale is None else loss * self._scale).backward()
+                (loss * weight * self._scale).backward()
             piece.value = self._step.set_down(self._shard, piece.value)
             self.accumulator.keep()
         except BaseException:
@@ -93,27 +92,23 @@ def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
     step.watch.forward.whole.start()
     one = torch.ones((), device=settings.home, dtype=_scale_dtype(step))
     scale = task.scale_loss(one).detach()
-    lanes = {
-        shard.place: (shard, _Lane(step, shard, send(scale, shard.device)))
-        for shard in step.distribute()
-    }
-    shards = [shard for shard, _ in lanes.values()]
-    pieces = [p for each in step.run(shards, lambda s: lanes[s.place][1].run()) for p in each]
-    workers = [lane for _, lane in lanes.values()]
-    if not any(lane.differentiable for lane in workers):
+    lanes = [_Lane(step, shard, send(scale, shard.device)) for shard in step.distribute()]
+    results = step.run({lane.place: lane.run for lane in lanes})
+    pieces = [piece for own in results for piece in own]
+    if not any(lane.differentiable for lane in lanes):
         raise RuntimeError(NO_GRADIENT)
     count = len(task.blueprint.weights)
-    sums = [lane.accumulator.sums for lane in workers]
+    sums = [lane.accumulator.sums for lane in lanes]
     with torch.no_grad():
         value = step.join(pieces, lambda parts: [send(t, settings.output_device) for t in parts])
-        weights = _corrections(workers, settings.home)
-        inputs = [tensor for lane in workers for tensor in lane.inputs]
+        weights = _corrections(lanes, settings.home)
+        inputs = [tensor for lane in lanes for tensor in lane.inputs]
         input_grads = [
             grad if grad is None else _times(grad, weights[k])
             for k, own in enumerate(sums)
             for grad in own[count:]
         ]
-        del lanes, shards, workers  # the copies of the weights make room for the reduction
+        del lanes  # the copies of the weights make room for the reduction
         grads = reduce_gradients(task.blueprint.weights, sums, weights)
     step.watch.forward.whole.stop()
     return value, partial(_deliver, step, [*task.blueprint.weights, *inputs], grads + input_grads)

@@ -27,7 +27,7 @@ class _Gauge(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.levels = [0]
         self._device, self._level = device, 0
         self._alive: dict[int, weakref.ref[torch.UntypedStorage]] = {}

@@ -96,14 +96,16 @@ class Pace:
     """A balancer for each kind of step and each set of devices that can serve."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._speeds = [guess_speed(device) for device in devices]
+        self._guess = [guess_speed(device) for device in devices]
+        self._latest: Balancer | None = None  # to have timed every device
         self._balancers: dict[tuple[Hashable, Sizes], Balancer] = {}
         self._pending: deque[tuple[Balancer, Sizes, Stopwatch]] = deque()
 
     def balancer(self, kind: Hashable, serving: Sizes) -> Balancer:
         """`serving` are positions in the device list."""
         if (kind, serving) not in self._balancers:
-            self._balancers[kind, serving] = Balancer([self._speeds[k] for k in serving])
+            speeds = self._guess if self._latest is None else self._latest.speeds
+            self._balancers[kind, serving] = Balancer([speeds[k] for k in serving])
         return self._balancers[kind, serving]
 
     def sizes(
@@ -112,7 +114,7 @@ class Pace:
         self._catch_up()
         found = self.balancer(kind, serving).sizes(total, grain, scale)
         by_place = dict(zip(serving, found, strict=True))
-        return tuple(by_place.get(place, 0) for place in range(len(self._speeds)))
+        return tuple(by_place.get(place, 0) for place in range(len(self._guess)))
 
     def expect(self, kind: Hashable, serving: Sizes, watch: Stopwatch) -> None:
         if not watch.spoiled:
@@ -136,5 +138,5 @@ class Pace:
                     link=tuple(timing.link[k] for k in serving),
                 )
             )
-            if len(serving) == len(self._speeds):
-                self._speeds = balancer.speeds
+            if len(serving) == len(self._guess):
+                self._latest = balancer

@@ -56,12 +56,13 @@ def run_plain(step: Step) -> tuple[Any, Callable[[], None]]:
     shards = step.distribute(replayed=replayed)
     if grad:
         shards = attach_weights(task.blueprint.weights, shards, task.caller.streams, watch)
-    pieces = [p for each in step.run(shards, work, replaying=bool(replayed)) for p in each]
+    results = step.run({s.place: partial(work, s) for s in shards}, replaying=bool(replayed))
+    pieces = [piece for own in results for piece in own]
     value = step.join(pieces, fetch)
     watch.forward.whole.stop()
     if task.goal is not Goal.LOSS or step.recipe.loss_inside:
         return value, lambda: None
-    del shards, pieces
+    del shards, results, pieces
     return _gathered_loss(step, value)
 
 

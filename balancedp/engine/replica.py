@@ -39,7 +39,7 @@ class Blueprint:
         self.weights: list[Tensor] = []  # parameters, and whatever else takes a gradient
         self.state: list[Tensor] = []  # buffers and plain tensors: each pass gets its own copy
         self.compiled = False
-        self._home, self._seen, self._traits = home, set[int](), list[Hashable]()
+        self._home, self._seen, self._traits = home, set[int](), list[object]()
         self._add(module)
         self._own = len(self.weights), len(self.state)
         if isinstance(loss_fn, nn.Module):
@@ -68,8 +68,12 @@ class Blueprint:
         if module is None or id(module) in self._seen:
             return
         self._seen.add(id(module))
-        tables = (module._parameters, module._buffers, module._modules)
-        record = _Record(vars(module).copy(), *(dict(table.items()) for table in tables))
+        record = _Record(
+            vars(module).copy(),
+            dict(module._parameters.items()),
+            dict(module._buffers.items()),
+            dict(module._modules.items()),
+        )
         self.modules.append(module)
         self.records.append(record)
         self._traits.append(type(module))

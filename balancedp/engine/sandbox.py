@@ -42,7 +42,7 @@ class Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, weights: Sequence[Tensor], habits: Habits, *, still: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.epsilon = 0.0  # of the coarsest floating-point type in use
         self._weights, self._habits = weights, habits
         self._draws_left = _MOST_DRAWS if still else 0

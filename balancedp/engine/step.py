@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -120,13 +120,11 @@ class Step:
             for shard in shards
         ]
 
-    def run(
-        self, shards: Sequence[Shard], job: Callable[[Shard], T], *, replaying: bool = False
-    ) -> list[T]:
-        """Runs `job` on each shard's worker, and raises the error that matters most."""
-        jobs = {shard.place: partial(self._timed, job, shard) for shard in shards}
-        in_turn = len(shards) > 1 and self._must_take_turns(replaying)
-        outcomes = self._workers.run(jobs, self.task.caller, self._stop, in_turn=in_turn)
+    def run(self, jobs: Mapping[int, Callable[[], T]], *, replaying: bool = False) -> list[T]:
+        """Runs each job on its device's worker, and raises the error that matters most."""
+        timed = {place: partial(self._timed, place, job) for place, job in jobs.items()}
+        in_turn = len(jobs) > 1 and self._must_take_turns(replaying)
+        outcomes = self._workers.run(timed, self.task.caller, self._stop, in_turn=in_turn)
         failed = [k for k, outcome in outcomes.items() if isinstance(outcome, BaseException)]
         if not failed:
             return list(outcomes.values())  # type: ignore[arg-type]
@@ -138,9 +136,9 @@ class Step:
         finally:
             outcomes.clear()  # the traceback holds this frame
 
-    def _timed(self, job: Callable[[Shard], T], shard: Shard) -> T:
-        with self.watch.working(shard.place):
-            return job(shard)
+    def _timed(self, place: int, job: Callable[[], T]) -> T:
+        with self.watch.working(place):
+            return job()
 
     def _must_take_turns(self, replaying: bool) -> bool:
         """Workers that share a generator would otherwise draw in an order that cannot recur."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -108,7 +109,7 @@ class Study:
         devices = {settings.devices[place]: place for place in reversed(places)}
         for job in jobs:
             for device, place in sorted(devices.items(), key=lambda item: places.index(item[1])):
-                work = {place: lambda job=job, device=device: job(device)}
+                work = {place: partial(job, device)}
                 seen = self._workers.run(work, self._task.caller, threading.Event()).pop(place)
                 if not isinstance(seen, BaseException):
                     return seen
