@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from balancedp.engine.engine import Engine
 from balancedp.engine.report import describe_call
 from balancedp.engine.settings import LossCount, Settings
+from balancedp.engine.verify import Verdict
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
 
@@ -89,6 +90,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         elif len(settings.devices) == 1 and not settings.in_place:
             module.to(settings.home)  # as stock does
 
+    @torch._disable_dynamo
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output or, with `loss_fn` and `target=`, the loss, for the whole batch."""
         if vars(self).get("_is_replica"):  # inside another wrapper, which has split the batch
@@ -98,8 +100,9 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
             target = kwargs.pop("target")
             return loss_fn(self.module(*args, **kwargs), target)
         self._check_not_bypassed()
-        return _eager(self._running().run)(self.module, args, kwargs)
+        return self._running().run(self.module, args, kwargs)
 
+    @torch._disable_dynamo
     def forward_backward(
         self,
         /,
@@ -119,7 +122,16 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
             factor = loss_scale.to(loss.device) if isinstance(loss_scale, Tensor) else loss_scale
             return loss * factor if scaler is None else scaler.scale(loss * factor)
 
-        return _eager(self._running().run)(self.module, args, kwargs, scale)
+        return self._running().run(self.module, args, kwargs, scale)
+
+    @torch._disable_dynamo
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verdict:
+        """Runs as much of a batch as fits, both split and whole, and compares the two.
+
+        Dropout and BatchNorm are neutralised, and nothing is changed. The result has `ok` and
+        `gradient_error`, and prints as an explanation.
+        """
+        return self._running().verify(self.module, args, kwargs)
 
     @property
     def plan(self) -> Plan | None:
@@ -201,13 +213,6 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
 
 
 _STOCK = {name: getattr(nn.DataParallel, name) for name in _BYPASSED}
-
-
-def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps torch.compile from tracing the engine, without importing the compiler otherwise."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(function)  # type: ignore[no-any-return]
-    return function
 
 
 def _kept(value: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from balancedp.batch.roles import Kind, Reader, Reading, Role, Stated
-from balancedp.batch.tree import Path, dotted, parts, tensors_in, transform, walk
+from balancedp.batch.tree import Path, dotted, is_cache, parts, tensors_in, transform, walk
 
 BatchDims = Mapping[str | int, Stated]
 Leaves = list[Any]
@@ -48,17 +48,14 @@ class Batch:
 
     def read(self, reader: Reader) -> None:
         """Finds the batch in the arguments. Until then everything counts as shared."""
-        for key, value in self._template.items():
-            if isinstance(value, PackedSequence):
-                raise ValueError(
-                    f"argument {self._spelled(str(key))!r} is a PackedSequence, whose rows are "
-                    "not samples. Pass the padded tensor and the lengths, and pack in forward."
-                )
         stated: dict[int, Stated] = {}
         for k, name in enumerate(self.names if self._batch_dims else ()):
             keys = [key for key in self._batch_dims if f"{name}.".startswith(f"{key}.")]
             if keys and self.leaves[k] is not None:
                 stated[k] = self._batch_dims[max(keys, key=len)]
+        for k, (name, leaf) in enumerate(zip(self.names, self.leaves, strict=True)):
+            if k not in stated:
+                _refuse_uncuttable(name, leaf)
         self.reading = reader.read(self.names, self.leaves, stated)
 
     @property
@@ -148,6 +145,27 @@ class Batch:
 
     def _is_items(self, path: Path) -> bool:
         return self._batch_dims.get(self._spelled(dotted(path))) == "items"
+
+
+def _refuse_uncuttable(name: str, leaf: Any) -> None:
+    """These hold a batch that cutting would scramble, and that sharing would repeat."""
+    if isinstance(leaf, PackedSequence):
+        raise ValueError(
+            f"argument {name!r} is a PackedSequence, whose rows are not samples. Pass the padded "
+            "tensor and the lengths, and pack in forward."
+        )
+    edges = isinstance(leaf, Tensor) and name.endswith("edge_index") and leaf.shape[:1] == (2,)
+    if edges or any(hasattr(type(leaf), mark) for mark in ("num_graphs", "batch_num_nodes")):
+        raise ValueError(
+            f"argument {name!r} belongs to a batch of graphs, whose rows are not samples. Pass a "
+            'list of graphs, name it "items" in batch_dims, and collate in forward. For one '
+            f"graph that all samples share, pass batch_dims={{{name!r}: None}}."
+        )
+    if is_cache(leaf):
+        raise ValueError(
+            f"argument {name!r} is an empty cache, which every piece would fill at once. Pass "
+            "None, and use the cache that the call returns."
+        )
 
 
 def _cut(leaf: Any, role: Role, start: int, size: int) -> Any:

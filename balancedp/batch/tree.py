@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Siz
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 Path = tuple[Hashable, ...]
-_ATOMS = (Tensor, str, bytes, int, float, type(None), torch.Size, type, torch.nn.Module)
+_ATOMS = (Tensor, str, bytes, int, float, type(None), torch.Size, type, nn.Module, PackedSequence)
 
 
 def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
@@ -28,13 +29,18 @@ def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if result and isinstance(value, Iterable) and isinstance(value, Sized):
+    if (result or is_cache(value)) and isinstance(value, Iterable) and isinstance(value, Sized):
         if hasattr(value, "__array__"):
             return None
         contents = list(value)
         if any(isinstance(item, Tensor | tuple) and tensors_in(item) for item in contents):
             return dict(enumerate(contents))
     return None
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is one of transformers' caches of keys and values."""
+    return hasattr(type(value), "get_seq_length")
 
 
 def remake(template: Any, contents: dict[Any, Any]) -> Any:

@@ -50,7 +50,7 @@ class Call:
         pace: Pace,
         warn: Callable[[Hashable, str], None],
     ) -> None:
-        self._task, self._habits, self._warn = task, known.habits, warn
+        self._task, self._known, self._habits, self._warn = task, known, known.habits, warn
         self._workers, self._budget, self._pace = workers, budget, pace
         self._study = Study(task, known, workers)
         self._scheduler = Scheduler(task, self._study, known.habits, budget, pace)
@@ -93,7 +93,7 @@ class Call:
         task = self._task
         if schedule.plan.micro_batches == ((task.batch.size,),) and can_run_direct(task):
             return self._direct(), Outcome(schedule, None)
-        step = Step(task, schedule, self._habits, self._workers, self._budget)
+        step = Step(task, schedule, self._known, self._workers, self._budget)
         gathered = task.goal is Goal.LOSS and not schedule.recipe.loss_inside
         several = len(step.places) > 1
         fused = not (gathered or self._habits.foreign or (task.synchronised and several))
@@ -102,7 +102,7 @@ class Call:
             if task.goal is Goal.OWN_LOSS:
                 value = value.mean()
             schedule = replace(schedule, plan=step.plan)
-            self._give_warnings(schedule)
+            self._give_warnings(schedule, step.compiled)
             if task.scale_loss is not None and not fused:
                 # Gradients of tensors outside the replicas could not be taken back.
                 self._final = self._habits.foreign or (gathered and _has_parameters(task))
@@ -134,13 +134,18 @@ class Call:
             self._task.scale_loss(loss).backward()
         return map_tensors(value, Tensor.detach, result=True)
 
-    def _give_warnings(self, schedule: Schedule) -> None:
+    def _give_warnings(self, schedule: Schedule, compiled: bool) -> None:
         """After the run, whose own error would say more, but before anything changes."""
         task = self._task
         for key, text in schedule.warnings:
             self._warn(key, text)
-        if task.blueprint.compiled:
-            self._warn("compiled", "A torch.compile'd module runs uncompiled in the replicas.")
+        if task.blueprint.compiled and not compiled:
+            self._warn(
+                "compiled",
+                "The module runs without torch.compile in calls that recompute micro-batches "
+                "(use forward_backward), that count the labels of a loss inside the module (move "
+                "it to loss_fn, or pass loss_count) or that synchronise BatchNorm.",
+            )
         for device, pieces, allowance in zip(
             task.settings.devices, schedule.plan.micro_batches, schedule.allowances, strict=True
         ):

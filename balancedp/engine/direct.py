@@ -21,7 +21,7 @@ def run_direct(task: Task) -> Any:
         leaves = task.batch.leaves
         if not settings.in_place:
             leaves = map_tensors(leaves, lambda tensor: send(tensor, home))
-        with task.caller.streams.entered(home):
+        with task.caller.streams.entered(home), task.ambient():
             value, target = task.forward(task.blueprint.module, leaves)
             if task.goal is Goal.LOSS and settings.loss_fn is not None:
                 value = settings.loss_fn(value, *target)

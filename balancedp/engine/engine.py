@@ -1,9 +1,12 @@
 """What lasts from call to call: the workers, the balancers, and what was learnt of the module."""
 
+import copy
 import inspect
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,16 @@ from balancedp.batch.split import Batch, positional_names
 from balancedp.batch.tree import tensors_in
 from balancedp.engine.budget import Budget
 from balancedp.engine.call import Call, Outcome
+from balancedp.engine.compiling import refuse_cuda_graphs, stance
 from balancedp.engine.pace import Pace
-from balancedp.engine.replica import Blueprint
+from balancedp.engine.replica import Blueprint, Replica
 from balancedp.engine.settings import Settings
-from balancedp.engine.study import Knowledge
+from balancedp.engine.study import Knowledge, Study
 from balancedp.engine.task import Goal, Task
+from balancedp.engine.verify import Verdict, compare, held_still
 from balancedp.engine.workers import CallerState, Workers
+from balancedp.hardware.memory import is_out_of_memory
+from balancedp.planning.plan import Grain, Plan
 
 _MOST_SIGNATURES = 64
 _OURS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
@@ -64,6 +71,49 @@ class Engine:
                 raise
             return value
 
+    def verify(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+        with self._lock, torch.inference_mode(False), torch.enable_grad(), stance("force_eager"):
+            task = self._task(module, args, kwargs, None)
+            known = self._known.get(task.signature()) or Knowledge.start(task)
+            step = self.settings.multiple_of
+            size = min(task.batch.size, max(2 * step, self._most_for_verify(task) // step * step))
+            while True:
+                try:
+                    return compare(task, size, partial(self._run_stand_in, known))
+                except Exception as error:
+                    if not is_out_of_memory(error) or size <= 2 * step or task.batch.reading.doubt:
+                        raise
+                size = max(2 * step, size // 2 // step * step)
+
+    def _most_for_verify(self, task: Task) -> int:
+        """Half of what fits, since its graphs outlive their backward passes."""
+        if not task.batch.size or task.batch.reading.doubt:
+            return task.batch.size
+        study = Study(task, Knowledge.start(task), self._workers)
+        footprint = study.footprint(2, loss_inside=task.goal is Goal.LOSS, enough=lambda _: False)
+        room = Budget(self.settings).allowances(task, footprint, Grain())[0].room
+        return task.batch.size if footprint is None else footprint.most(room) // 2
+
+    def _run_stand_in(
+        self,
+        known: Knowledge,
+        stand_in: Replica,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Any, Plan, list[str]]:
+        """With what this engine has learnt, right or wrong, and on unequal shards."""
+        count = len(self.settings.devices)
+        shares = self.settings.shares or tuple(range(2 * count - 1, 0, -2))
+        settings = replace(self.settings, shares=shares, loss_fn=stand_in.loss_fn)
+        engine, notes = Engine(settings), list[str]()
+        engine._reader, engine._warned = self._reader, self._warned
+        own = replace(engine._task(stand_in.module, args, kwargs, None), ambient=held_still)
+        learnt = Knowledge(known.findings, copy.copy(known.habits))
+        value, outcome = Call(
+            own, learnt, self._workers, engine._budget, engine._pace, lambda _, t: notes.append(t)
+        ).run()
+        return value, outcome.schedule.plan, notes
+
     def warn(self, key: Hashable, text: str) -> None:
         """Once for each key, at the line of the user's that led here."""
         if key in self._warned:
@@ -97,6 +147,8 @@ class Engine:
                 "the module has lazy parameters, which each replica would initialise differently. "
                 "Run one batch through the bare module first, as in model.module(x)."
             )
+        for compiled in blueprint.compiled if len(settings.devices) > 1 else ():
+            refuse_cuda_graphs(compiled)
         batch = Batch(args, kwargs, self._positional_names(module), settings.batch_dims)
         self._read(batch)
         # The CPU needs no stream, and a meta tensor has none.

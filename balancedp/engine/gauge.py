@@ -99,7 +99,7 @@ def _trace(
             returned = sum(tensor.numel() * tensor.itemsize for tensor in results)
             roots = [tensor for tensor in results if tensor.requires_grad]
             own = {id(tensor) for tensor in (*replica.weights, *tensors_in(leaves))}
-            foreign = any(id(leaf) not in own for leaf in _leaves_behind(roots) if leaf.numel())
+            foreign = any(id(leaf) not in own for leaf in leaves_behind(roots) if leaf.numel())
             habits.foreign |= foreign
             if loss_inside and roots:
                 with contextlib.suppress(ValueError):
@@ -125,7 +125,7 @@ def _backward(roots: list[Tensor]) -> bool:
     return True
 
 
-def _leaves_behind(roots: Sequence[Tensor]) -> Iterator[Tensor]:
+def leaves_behind(roots: Sequence[Tensor]) -> Iterator[Tensor]:
     yield from (root for root in roots if root.is_leaf)
     pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)

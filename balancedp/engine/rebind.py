@@ -65,5 +65,6 @@ def _function(function: FunctionType, twins: Mapping[int, Any], depth: int) -> F
         function.__code__, function.__globals__, function.__name__, defaults, tuple(cells)
     )
     twin.__kwdefaults__ = function.__kwdefaults__
-    twin.__dict__.update(function.__dict__)
+    # Decorators note what they wrap, and the compiler follows these notes.
+    twin.__dict__.update(rebind(function.__dict__, twins, depth + 1))
     return twin

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from balancedp.batchnorm.pooling import uses_batch_statistics
+from balancedp.engine.compiling import uncompiled
 from balancedp.engine.rebind import PLAIN, rebind
 from balancedp.transport.copies import send
 from balancedp.transport.parcel import send_all
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_BUILT_IN = frozenset(vars(nn.Module())) - {"training"}
+_BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {"_is_replica"}
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Blueprint:
         self.records: list[_Record] = []
         self.weights: list[Tensor] = []  # parameters, and whatever else takes a gradient
         self.state: list[Tensor] = []  # buffers and plain tensors: each pass gets its own copy
-        self.compiled = False
+        self.compiled: list[Any] = []  # what torch.compile has made
         self._home, self._seen, self._traits = home, set[int](), list[object]()
         self._add(module)
         self._own = len(self.weights), len(self.state)
@@ -99,11 +101,11 @@ class Blueprint:
                 continue
             elif not isinstance(value, Tensor):
                 record.references.append(name)
+                if isinstance(value, FunctionType) and uncompiled(value) is not None:
+                    self.compiled.append(value)
             elif value.device == self._home and not _is_derived(name, record):
                 self._add_tensor(value, self.state)
                 record.references.append(name)
-        if attributes.get("_compiled_call_impl") or "_orig_mod" in record.children:
-            self.compiled = True
 
     def _add_tensor(self, tensor: Tensor | None, group: list[Tensor]) -> None:
         if tensor is not None and id(tensor) not in self._seen:
@@ -120,9 +122,16 @@ class Replica:
     """For one pass. Its `parameters()` are `weights`."""
 
     def __init__(
-        self, blueprint: Blueprint, weights: Sequence[Tensor], state: Sequence[Tensor]
+        self,
+        blueprint: Blueprint,
+        weights: Sequence[Tensor],
+        state: Sequence[Tensor],
+        *,
+        compiled: bool = False,
     ) -> None:
+        """Unless `compiled`, what torch.compile has wrapped runs without it."""
         self.weights, self.state = weights, state
+        self._unwrapped = {} if compiled else {id(f): uncompiled(f) for f in blueprint.compiled}
         self.modules = [_blank(module) for module in blueprint.modules]
         originals = (*blueprint.modules, *blueprint.weights, *blueprint.state)
         twins = dict(zip(map(id, originals), (*self.modules, *weights, *state), strict=True))
@@ -159,13 +168,9 @@ class Replica:
         attributes.update(record.attributes, _is_replica=True, **tables)
         for name in record.references:
             old = attributes[name]
-            new = attributes[name] = rebind(old, twins)
+            new = attributes[name] = rebind(self._unwrapped.get(id(old), old), twins)
             if new is not old and not isinstance(new, Tensor) and name != "_flat_weights":
                 self._rebound.append((attributes, name))
-        # Compiled code is bound to the original.
-        attributes.pop("_compiled_call_impl", None)
-        if "_orig_mod" in record.children:
-            attributes["forward"] = tables["_modules"]["_orig_mod"]
 
 
 def _blank(module: nn.Module) -> nn.Module:

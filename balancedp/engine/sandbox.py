@@ -33,6 +33,7 @@ class Habits:
     draws_in_checkpoint: set[str] = field(default_factory=set)  # kinds of device
     generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
     written: set[int] = field(default_factory=set)  # positions among the weights
+    dropout: bool = False  # at a rate above 0, also where it was held still
     foreign: bool = False  # gradients flow to tensors outside the module, loss and arguments
 
 
@@ -84,6 +85,7 @@ class Watcher(TorchDispatchMode):
         name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
         still, self._draws_left = self._draws_left > 0, self._draws_left - 1
         for rate in ("dropout_p", "dropout", "p" if "dropout" in name else ""):
+            self._habits.dropout |= bool(named.get(rate))
             if still and rate in named:
                 named[rate] = 0.0
         positional = [named.pop("self")] if "self" in named else []

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,11 +17,12 @@ from balancedp.batch.tree import map_tensors, tensors_in, with_tensors
 from balancedp.batchnorm.pooling import Statistics
 from balancedp.batchnorm.sync import AbandonedError
 from balancedp.engine.budget import Budget
+from balancedp.engine.compiling import room_for, stance
 from balancedp.engine.pace import Stopwatch
 from balancedp.engine.replica import Replica, Updates
-from balancedp.engine.sandbox import Habits
 from balancedp.engine.schedule import Schedule
 from balancedp.engine.shard import Shard
+from balancedp.engine.study import Knowledge
 from balancedp.engine.task import Goal, Recipe, Task
 from balancedp.engine.workers import Workers, blame
 from balancedp.hardware.devices import CPU
@@ -44,6 +45,8 @@ def run_pass(
     start: int,
     size: int,
     around: Callable[[Replica], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    *,
+    compiled: bool = False,
 ) -> tuple[Piece, Replica]:
     """One forward pass, from the buffers and inputs as the call found them."""
 
@@ -52,7 +55,7 @@ def run_pass(
 
     leaves = map_tensors(task.batch.piece(shard.leaves, start, size), own_copy)
     state = shard.state.to(shard.device, copy=True).unpack()
-    replica = Replica(task.blueprint, shard.weights, state)
+    replica = Replica(task.blueprint, shard.weights, state, compiled=compiled)
     piece = Piece(shard.place, shard.start + start, size, None)
     try:
         with around(replica):
@@ -67,9 +70,11 @@ class Step:
     """Nothing of the user's changes before `commit`."""
 
     def __init__(
-        self, task: Task, schedule: Schedule, habits: Habits, workers: Workers, budget: Budget
+        self, task: Task, schedule: Schedule, known: Knowledge, workers: Workers, budget: Budget
     ) -> None:
-        self.task, self.schedule, self.habits = task, schedule, habits
+        self.task, self.schedule, self.habits = task, schedule, known.habits
+        self.compiled = False  # whether the replicas run the module's compiled code
+        self._shapes = known.shapes
         self.recipe, self.devices = schedule.recipe, task.settings.devices
         self.places = [k for k, pieces in enumerate(schedule.plan.micro_batches) if pieces]
         self.watch = Stopwatch(self.devices, schedule.plan.sizes, self.places, task.sample_size)
@@ -122,9 +127,18 @@ class Step:
 
     def run(self, jobs: Mapping[int, Callable[[], T]], *, replaying: bool = False) -> list[T]:
         """Runs each job on its device's worker, and raises the error that matters most."""
-        timed = {place: partial(self._timed, place, job) for place, job in jobs.items()}
-        in_turn = len(jobs) > 1 and self._must_take_turns(replaying)
-        outcomes = self._workers.run(timed, self.task.caller, self._stop, in_turn=in_turn)
+        task = self.task
+        # The compiler cannot follow the modes that count labels and synchronise BatchNorm.
+        counting = self.recipe.needs_labels and self.recipe.labels_in_module
+        self.compiled = bool(task.blueprint.compiled) and not (
+            replaying or counting or task.synchronised
+        )
+        compiling = self.compiled and self._shapes.are_new(self._passes())
+        timed = {k: partial(self._timed, k, job, compiling) for k, job in jobs.items()}
+        in_turn = len(jobs) > 1 and (compiling or self._must_take_turns(replaying))
+        frozen = self.compiled and not compiling
+        with stance("eager_on_recompile") if frozen else contextlib.nullcontext():
+            outcomes = self._workers.run(timed, task.caller, self._stop, in_turn=in_turn)
         failed = [k for k, outcome in outcomes.items() if isinstance(outcome, BaseException)]
         if not failed:
             return list(outcomes.values())  # type: ignore[arg-type]
@@ -136,9 +150,15 @@ class Step:
         finally:
             outcomes.clear()  # the traceback holds this frame
 
-    def _timed(self, place: int, job: Callable[[], T]) -> T:
-        with self.watch.working(place):
+    def _timed(self, place: int, job: Callable[[], T], compiling: bool) -> T:
+        room = room_for(len(self.devices)) if compiling else contextlib.nullcontext()
+        with room, self.watch.working(place):
             return job()
+
+    def _passes(self) -> set[Hashable]:
+        kind = self.task.batch.sample_shape(), self.task.scale_loss is None
+        pieces = zip(self.devices, self.schedule.plan.micro_batches, strict=True)
+        return {(kind, device, size) for device, sizes in pieces for size in sizes}
 
     def _must_take_turns(self, replaying: bool) -> bool:
         """Workers that share a generator would otherwise draw in an order that cannot recur."""
@@ -197,7 +217,9 @@ class Step:
                 statistics.listen(replica.modules)
             return contextlib.nullcontext()
 
-        piece, replica = run_pass(self.task, self.recipe, shard, start, size, around or listen)
+        piece, replica = run_pass(
+            self.task, self.recipe, shard, start, size, around or listen, compiled=self.compiled
+        )
         statistics.close()
         updates, blueprint = None, self.task.blueprint
         if shard.place == self.places[0] and start == 0:

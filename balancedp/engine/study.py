@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from balancedp.engine.compiling import Shapes, stance
 from balancedp.engine.findings import FULL_PROBE, Evidence, Findings
 from balancedp.engine.gauge import measure
 from balancedp.engine.probe import Probe, describe
@@ -28,6 +29,7 @@ class Knowledge:
 
     findings: Findings
     habits: Habits = field(default_factory=Habits)
+    shapes: Shapes = field(default_factory=Shapes)
     # By whether the loss is inside, and the shape of a sample; with the units that were at hand.
     footprints: dict[tuple[bool, _Shape], tuple[Footprint | None, int]] = field(
         default_factory=dict
@@ -110,7 +112,8 @@ class Study:
         for job in jobs:
             for device, place in sorted(devices.items(), key=lambda item: places.index(item[1])):
                 work = {place: partial(job, device)}
-                seen = self._workers.run(work, self._task.caller, threading.Event()).pop(place)
+                with stance("force_eager"):
+                    seen = self._workers.run(work, self._task.caller, threading.Event()).pop(place)
                 if not isinstance(seen, BaseException):
                     return seen
                 if isinstance(seen, BadCountError) or not isinstance(seen, Exception):

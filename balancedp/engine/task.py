@@ -46,6 +46,7 @@ class Task:
     caller: CallerState
     goal: Goal
     scale_loss: Callable[[Tensor], Tensor] | None  # only in forward_backward
+    ambient: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     @property
     def synchronised(self) -> bool:
@@ -89,7 +90,7 @@ class Task:
             if rule.count is Count.USER:  # first, since forward may change its arguments
                 piece.user_counts[path] = self.user_count(leaves, path) or 0.0
         tally, idle = Tally(), contextlib.nullcontext()
-        with self.caller.autocast():
+        with self.caller.autocast(), self.ambient():
             with tally if recipe.needs_labels and recipe.labels_in_module else idle:
                 piece.value, target = self.forward(replica.module, leaves)
             if recipe.loss_inside:
