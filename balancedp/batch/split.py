@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -90,17 +91,23 @@ class Batch:
         cut = [leaf for leaf, role in pairs if role.kind in (Kind.CUT, Kind.ITEMS)]
         return sum(math.prod(t.shape) * t.itemsize for t in tensors_in(cut)) / max(self.size, 1)
 
-    def suspect_list(self) -> str | None:
-        """The name of a shared list that has one plain item for each sample."""
+    def suspect(self) -> tuple[str, str] | None:
+        """A shared argument that seems to hold the batch: its name, and how to split it."""
         pending: list[tuple[Path, Any]] = [((key,), v) for key, v in self._template.items()]
         while pending and self.size > 1:
             path, value = pending.pop()
             name = self._spelled(dotted(path))
-            contents = None if name in self._batch_dims else parts(value)
-            if contents and isinstance(value, list) and not tensors_in(value):
-                if len(value) == self.size:
-                    return name
-            elif contents:
+            if name in self._batch_dims or isinstance(value, Tensor | torch.nn.Module):
+                continue
+            contents = parts(value)
+            if contents is None:
+                arrays = [value, *getattr(value, "__dict__", {}).values()]
+                shapes = [a.shape for a in arrays if isinstance(a, Tensor | np.ndarray)]
+                if any(shape[:1] == (self.size,) for shape in shapes):
+                    return name, "make it a tensor, a dict or a dataclass"
+            elif len(contents) == self.size and _looks_like_items(value):
+                return name, f"pass batch_dims={{{name!r}: 'items'}}"
+            else:
                 pending += [((*path, key), item) for key, item in contents.items()]
         return None
 
@@ -145,6 +152,12 @@ class Batch:
 
     def _is_items(self, path: Path) -> bool:
         return self._batch_dims.get(self._spelled(dotted(path))) == "items"
+
+
+def _looks_like_items(value: Any) -> bool:
+    if type(value) is tuple:  # a DataLoader collates strings into one; numbers are likely a shape
+        return all(isinstance(item, str) for item in value)
+    return isinstance(value, list) and not tensors_in(value)
 
 
 def _refuse_uncuttable(name: str, leaf: Any) -> None:

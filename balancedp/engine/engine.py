@@ -164,13 +164,14 @@ class Engine:
         except ValueError:
             if must_split:
                 raise
-        name = batch.suspect_list() if must_split else None
-        if name is not None:
+        suspect = batch.suspect() if must_split else None
+        if suspect is not None:
+            name, fix = suspect
             self.warn(
-                ("list", name),
-                f"Argument {name!r} is a list of {batch.size} items, as many as the batch has "
-                f"samples, but every piece gets all of it. Pass batch_dims={{{name!r}: 'items'}} "
-                f"to split it, or {{{name!r}: None}} to share it.",
+                ("suspect", name),
+                f"Argument {name!r} has {batch.size} entries, as many as the batch has samples, "
+                f"but every piece gets all of it. To split it, {fix}; to share it, pass "
+                f"batch_dims={{{name!r}: None}}.",
             )
 
     def _positional_names(self, module: nn.Module) -> list[str]:
