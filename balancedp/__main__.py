@@ -1,0 +1,8 @@
+"""`python -m balancedp`."""
+
+import sys
+
+from balancedp.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

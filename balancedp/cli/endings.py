@@ -1,0 +1,24 @@
+"""Ways for a command to end early without a traceback."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+
+class CommandError(Exception):
+    """A failure that one line explains. The line names the cause and the fix."""
+
+
+@contextlib.contextmanager
+def dying_on_ctrl_c() -> Iterator[None]:
+    """For importing torch, whose native code can abort on a KeyboardInterrupt or swallow it."""
+    ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not ours or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
