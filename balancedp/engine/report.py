@@ -1,12 +1,15 @@
 """The last call, in words."""
 
+import itertools
 import math
 
 from balancedp.engine.call import Outcome
 from balancedp.engine.settings import Settings
-from balancedp.hardware.devices import device_name
+from balancedp.hardware.devices import card_of, device_name
 from balancedp.hardware.memory import format_bytes, free_memory
+from balancedp.hardware.symptoms import symptoms
 from balancedp.reduce import reduction_path
+from balancedp.transport.peers import THROUGH_HOST
 
 _HEADER = ("device", "samples", "share", "passes", "samples/s", "idle", "pass needs", "free")
 
@@ -46,14 +49,33 @@ def describe_call(settings: Settings, last: Outcome | None) -> str:
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     ]
     lines.append(f"Split: {schedule.reason.rstrip('.')}.")
-    for device, pieces, allowance in zip(
-        settings.devices, schedule.plan.micro_batches, schedule.allowances, strict=True
-    ):
-        if not allowance.serves and not pieces:
+    warnings = dict(schedule.warnings)
+    for place, device in enumerate(settings.devices):
+        pieces, allowance = schedule.plan.micro_batches[place], schedule.allowances[place]
+        if ("unfit", place) in warnings:
+            lines.append(warnings["unfit", place])
+        elif not allowance.serves and not pieces:
             lines.append(f"{device} is left out: it has no room for one piece.")
         elif len(pieces) > 1:
             by_user = len(pieces) <= -(-sum(pieces) // allowance.limit)
             cause = "max_micro_batch" if by_user else "its memory"
             lines.append(f"{device} runs micro-batches because of {cause}.")
+    lines += _hindrances(settings)
     lines.append(f"Reduction: {reduction_path(settings.home)}.")
     return "\n".join(lines)
+
+
+def _hindrances(settings: Settings) -> list[str]:
+    """What slows the cards down, as things stand now."""
+    devices, lines = list(dict.fromkeys(settings.devices)), []
+    for device in devices:
+        card = card_of(device)
+        if card is None:
+            continue
+        lines += [f"{device} {symptom}." for symptom in symptoms(card.read())]
+        if rivals := card.count_rivals():
+            lines.append(f"{device} is shared with {rivals} other process{'es' * (rivals > 1)}.")
+    for first, second in itertools.combinations(devices, 2):
+        if (first, second) in THROUGH_HOST:
+            lines.append(f"Copies between {first} and {second} go through the host.")
+    return lines

@@ -1,12 +1,19 @@
-"""Reads the names that people give devices."""
+"""Reads the names that people give devices, and looks up what is known of each."""
 
+import math
 import numbers
+from typing import Any
 
 import torch
+
+from balancedp.hardware.nvml import Card, Reading, find_card
+from balancedp.hardware.symptoms import working_clock
 
 DeviceLike = int | str | torch.device
 CPU = torch.device("cpu")
 _CPU_GUESS = 1 / 20  # of an accelerator's speed, until it is measured
+# A card of speed 1, about an RTX 3090. Only ratios matter.
+_PROCESSORS, _CLOCK_MHZ, _MEMORY_CLOCK_MHZ, _BUS_BITS = 82, 2100, 9750, 384
 
 
 class NoAcceleratorError(ValueError):
@@ -68,5 +75,39 @@ def device_name(device: torch.device) -> str:
     return str(device) if name_of is None or device == CPU else f"{device} ({name_of(device)})"
 
 
+def properties_of(device: torch.device) -> Any:
+    """torch's own, or None. Which attributes they have depends on the kind of device."""
+    read = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return None if read is None or device == CPU else read(device)
+
+
+def card_of(device: torch.device) -> Card | None:
+    return find_card(properties_of(device))
+
+
+def driver_free_memory(device: torch.device) -> float:
+    """NVML's figure, in which torch's idle cache is not free; infinite where there is none."""
+    card = card_of(device)
+    free = None if card is None else card.free_memory()
+    return math.inf if free is None else float(free)
+
+
 def guess_speed(device: torch.device) -> float:
-    return _CPU_GUESS if device == CPU else 1.0
+    """From specifications, for the steps before any has been timed.
+
+    Training is bound partly by arithmetic and partly by memory, so it is their geometric mean.
+    """
+    if device == CPU:
+        return _CPU_GUESS
+    properties = properties_of(device)
+    processors = getattr(properties, "multi_processor_count", 0)
+    if not processors or not hasattr(properties, "uuid"):
+        return 1.0
+    card = find_card(properties)
+    reading = Reading() if card is None else card.read()
+    arithmetic: float = processors / _PROCESSORS
+    arithmetic *= (working_clock(reading) or _CLOCK_MHZ) / _CLOCK_MHZ
+    bandwidth = (reading.max_memory_clock_mhz or 0) * getattr(properties, "memory_bus_width", 0)
+    if not bandwidth:
+        return arithmetic
+    return math.sqrt(arithmetic * bandwidth / (_MEMORY_CLOCK_MHZ * _BUS_BITS))

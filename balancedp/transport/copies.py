@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from balancedp.hardware.devices import CPU
+from balancedp.transport.peers import THROUGH_HOST
 from balancedp.transport.streams import Streams
 
 Callback = Callable[[], None]
@@ -20,6 +21,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`; the same object if it is there already. It is differentiable."""
     if tensor.device == device:
         return tensor
+    if THROUGH_HOST and (tensor.device, device) in THROUGH_HOST:
+        tensor = tensor.to(CPU)  # autograd retraces both legs
     # Nothing orders the CPU after a download, or a user's refill of pinned memory after an upload.
     waits = device == CPU or (tensor.device == CPU and tensor.is_pinned())
     return tensor.to(device, non_blocking=not waits)

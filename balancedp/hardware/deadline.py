@@ -1,0 +1,43 @@
+"""Runs work that may hang inside a driver, where nothing can interrupt it."""
+
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_left_behind: list[tuple[Future[Any], Collection[torch.device]]] = []
+
+
+class OverdueError(Exception):
+    """The work was left behind, and may still be running."""
+
+
+def within(seconds: float, devices: Collection[torch.device], job: Callable[[], T]) -> T:
+    """Runs `job`, which uses `devices`, on a thread of its own, free of the caller's modes."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="balancedp-check", daemon=True).start()
+        finished = wait([outcome], seconds).done
+    except KeyboardInterrupt:
+        _left_behind.append((outcome, devices))
+        raise
+    if not finished:
+        _left_behind.append((outcome, devices))
+        raise OverdueError(f"did not finish in {seconds:g} s")
+    return outcome.result()
+
+
+def stuck_devices() -> set[torch.device]:
+    """Those on which work that was left behind is still running."""
+    return {device for work, devices in _left_behind if not work.done() for device in devices}

@@ -1,0 +1,141 @@
+"""What NVIDIA's management library knows of a card. Any answer may be None, at any time."""
+
+import functools
+import importlib
+import os
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+_SM_CLOCK, _MEMORY_CLOCK = 1, 2
+_MEMORY_V2 = 0x02000028  # nvmlMemory_v2, which old bindings lack
+
+
+def query(name: str, *arguments: object) -> Any:
+    """The answer of `pynvml.<name>`, or None for any failure. Every query goes through here."""
+    bindings, _ = _start()
+    try:
+        answer = None if bindings is None else getattr(bindings, name)(*arguments)
+        return answer.decode() if isinstance(answer, bytes) else answer
+    except Exception:  # not only NVMLError: a name may not decode, and old bindings lack functions
+        return None
+
+
+def why_absent() -> str | None:
+    """None if NVML has started."""
+    return _start()[1]
+
+
+def driver_version() -> str | None:
+    version: str | None = query("nvmlSystemGetDriverVersion")
+    return version
+
+
+def listed_names() -> list[str]:
+    """The model of every card, including those that torch does not see."""
+    count = query("nvmlDeviceGetCount") or 0
+    handles = [query("nvmlDeviceGetHandleByIndex", index) for index in range(count)]
+    return [(handle and query("nvmlDeviceGetName", handle)) or "unknown" for handle in handles]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A card at one moment."""
+
+    clock_mhz: int | None = None
+    max_clock_mhz: int | None = None
+    max_memory_clock_mhz: int | None = None
+    throttle_bits: int | None = None
+    pcie_width: int | None = None
+    max_pcie_width: int | None = None  # of the card and the slot together
+    pcie_generation: int | None = None
+    max_pcie_generation: int | None = None  # likewise
+    card_pcie_generation: int | None = None
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    memory: int | None
+
+
+class Card:
+    """A whole card or a MIG slice of one."""
+
+    def __init__(self, handle: object) -> None:
+        parent = query("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", handle)
+        self._board = parent or handle  # has the clocks and the link
+        # The memory and the processes of a partitioned card are not those of our slice.
+        partitioned = not parent and (query("nvmlDeviceGetMigMode", handle) or [0])[0]
+        self._own = None if partitioned else handle
+        self.is_slice = bool(parent or partitioned)
+
+    def free_memory(self) -> int | None:
+        """Counts torch's idle cache as used."""
+        if self._own is None:
+            return None
+        memory = query("nvmlDeviceGetMemoryInfo", self._own, _MEMORY_V2)
+        memory = memory or query("nvmlDeviceGetMemoryInfo", self._own)
+        return int(memory.free) if memory and memory.total else None
+
+    def other_processes(self) -> list[Process] | None:
+        """Those that compute on it. In a container, this one is among them under another id."""
+        found = self._own and query("nvmlDeviceGetComputeRunningProcesses", self._own)
+        if found is None:
+            return None
+        return [Process(p.pid, p.usedGpuMemory) for p in found if p.pid != os.getpid()]
+
+    def count_rivals(self) -> int:
+        """For a process that computes on the card itself, and so is listed under some id."""
+        found = self._own and query("nvmlDeviceGetComputeRunningProcesses", self._own)
+        return max(len(found or ()) - 1, 0)
+
+    def read(self) -> Reading:
+        def number(name: str, *arguments: int) -> int | None:
+            return query(name, self._board, *arguments) or None  # 0 stands for unknown
+
+        bits = query("nvmlDeviceGetCurrentClocksEventReasons", self._board)
+        if bits is None:
+            bits = query("nvmlDeviceGetCurrentClocksThrottleReasons", self._board)
+        return Reading(
+            clock_mhz=number("nvmlDeviceGetClockInfo", _SM_CLOCK),
+            max_clock_mhz=number("nvmlDeviceGetMaxClockInfo", _SM_CLOCK),
+            max_memory_clock_mhz=number("nvmlDeviceGetMaxClockInfo", _MEMORY_CLOCK),
+            throttle_bits=bits,
+            pcie_width=number("nvmlDeviceGetCurrPcieLinkWidth"),
+            max_pcie_width=number("nvmlDeviceGetMaxPcieLinkWidth"),
+            pcie_generation=number("nvmlDeviceGetCurrPcieLinkGeneration"),
+            max_pcie_generation=number("nvmlDeviceGetMaxPcieLinkGeneration"),
+            card_pcie_generation=number("nvmlDeviceGetGpuMaxPcieLinkGeneration"),
+        )
+
+
+def find_card(properties: object) -> Card | None:
+    """The card with torch's `properties`. Never by index: NVML and CUDA number cards apart."""
+    uuid = getattr(properties, "uuid", None)
+    if uuid is None:
+        return None
+    address = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return _find(str(uuid), None if None in address else "{:08X}:{:02X}:{:02X}.0".format(*address))
+
+
+@functools.cache
+def _find(uuid: str, address: str | None) -> Card | None:
+    bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+    handle = (
+        query("nvmlDeviceGetHandleByUUID", f"GPU-{bare}".encode())
+        or query("nvmlDeviceGetHandleByUUID", f"MIG-{bare}".encode())
+        or (address and query("nvmlDeviceGetHandleByPciBusId", address.encode()))
+    )
+    return Card(handle) if handle else None
+
+
+@functools.cache
+def _start() -> tuple[ModuleType | None, str | None]:
+    """It is never shut down, since torch and others in this process may be using it."""
+    try:
+        bindings = importlib.import_module("pynvml")
+        bindings.nvmlInit()
+    except Exception as error:
+        return None, str(error) or type(error).__name__
+    return bindings, None
