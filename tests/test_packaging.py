@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cli.printed import check_demo_on_the_compiled_kernel
 from reduce.toolchain import COMPILER, require
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +31,14 @@ for _ in range(3):
     assert weighted_sum([near, near], [1 + 2**-13, -1 - 2**-13]).tolist() == [0] * 70
     assert weighted_sum([torch.tensor(1e-40)], [1]).view(torch.int32) != 0
 print(balancedp.__file__, nvrtc.kernel_source(), reduction_path(torch.device("cpu")), sep="\\n")
+"""
+
+COMMAND = """
+import runpy, site, sys
+installed, packages = sys.argv.pop(1), sys.argv.pop(1)
+site.addsitedir(installed)
+sys.path.append(packages)
+runpy.run_path(f"{installed}/bin/balancedp", run_name="__main__")
 """
 
 
@@ -71,11 +80,15 @@ class Project:
         target = ["--target", self.site]
         self.python("-m", "pip", "install", *PIP_OFFLINE, *target, *source, **variables)
 
-    def use(self, home):
-        """Sums with the installed package. Returns the path that served, and the warnings."""
+    def isolated(self, script, *arguments):
         # -S leaves out the developer's own editable install.
         packages = str(Path(torch.__file__).parents[1])
-        result = run(sys.executable, "-I", "-S", "-c", USE, self.site, packages, cwd=self.folder)
+        command = sys.executable, "-I", "-S", "-c", script, self.site, packages, *arguments
+        return run(*command, cwd=self.folder, CUDA_VISIBLE_DEVICES="")
+
+    def use(self, home):
+        """Sums with the installed package. Returns the path that served, and the warnings."""
+        result = self.isolated(USE)
         package, cuda_source, path = result.stdout.splitlines()
         assert Path(package).is_relative_to(home)
         assert Path(cuda_source).is_relative_to(home)
@@ -86,6 +99,11 @@ class Project:
         path, warnings = self.use(home)
         assert path.startswith("compiled C++ kernel")
         assert warnings == 0
+
+    def assert_runs_the_demo(self):
+        """Through the script that pip wrote, with the sources gone."""
+        shutil.rmtree(self.tree)
+        check_demo_on_the_compiled_kernel(self.isolated(COMMAND, "demo", "--steps", "10").stdout)
 
 
 def contents(wheel):
@@ -112,6 +130,7 @@ def test_a_wheel_built_from_the_sdist(project, compiler):
     assert contents(wheel) == modules | {LIBRARY, CUDA_SOURCE, "balancedp/py.typed"}
     project.install(wheel)
     project.assert_uses_the_kernel(project.site)
+    project.assert_runs_the_demo()
 
 
 def test_from_a_git_url_with_flags_that_would_break_ieee(project, compiler):
@@ -121,6 +140,7 @@ def test_from_a_git_url_with_flags_that_would_break_ieee(project, compiler):
     flags = "-ffast-math -march=native"
     project.install(f"git+{project.tree.as_uri()}", CFLAGS=flags, CXXFLAGS=flags)
     project.assert_uses_the_kernel(project.site)
+    project.assert_runs_the_demo()
 
 
 def test_editable(project, compiler):
