@@ -1,0 +1,120 @@
+"""The balancer in real steps, on simulated devices whose clocks repeat exactly."""
+
+import re
+
+import pytest
+import simgpu
+import torch
+from reference import both_routes, rand, train
+from torch import nn
+
+BATCH = 64
+
+
+@pytest.fixture(autouse=True)
+def repeatable_time():
+    simgpu.repeatable_time(True)
+
+
+def slow_down(*slowdowns):
+    for index, slowdown in enumerate(slowdowns):
+        simgpu.configure(index, slowdown=slowdown)
+
+
+def balanced(sim, devices=2, shares=None):
+    """Few operations on many elements, so that the devices set the pace and the host does not."""
+    return sim.wrap(nn.Linear(8, 8).double(), range(devices), shares, loss_fn=nn.MSELoss())
+
+
+def run(model, route, steps, lengths=(120,)):
+    """The sizes of each step."""
+    history = []
+    for step in range(steps):
+        x = rand(BATCH, lengths[step % len(lengths)], 8)
+        if route == "evaluate":
+            with torch.no_grad():
+                model(x, target=x).item()
+        else:
+            train(model, route, x, target=x).item()
+        history.append(model.plan.sizes)
+    return history
+
+
+def near(sizes, *ideal):
+    return all(abs(size - want) <= BATCH / 12 for size, want in zip(sizes, ideal, strict=True))
+
+
+@pytest.mark.parametrize("route", ["call", "forward_backward", "evaluate"])
+def test_it_is_balanced_by_step_five_and_then_keeps_still(sim, route):
+    slow_down(150, 50)
+    history = run(balanced(sim), route, 14)
+    assert near(history[4], 16, 48), history
+    assert len(set(history[7:])) == 1, history
+
+
+def test_three_devices(sim):
+    slow_down(60, 120, 240)
+    history = run(balanced(sim, 3), "forward_backward", 5)
+    assert near(history[4], 37, 18, 9), history
+
+
+@both_routes
+def test_it_follows_a_change_within_ten_steps(sim, route):
+    slow_down(50, 50)
+    model = balanced(sim)
+    assert near(run(model, route, 6)[-1], 32, 32)
+    slow_down(50, 150)
+    history = run(model, route, 10)
+    assert near(history[-1], 48, 16), history
+
+
+def test_batches_of_varying_length_do_not_unsettle_it(sim):
+    slow_down(150, 50)
+    history = run(balanced(sim), "forward_backward", 16, lengths=(120, 60, 160, 90, 200))
+    assert near(history[-1], 16, 48), history
+    assert len(set(history[8:])) == 1, history
+
+
+def test_a_device_that_costs_more_than_it_gives_is_dropped(sim):
+    slow_down(20, 20)
+    simgpu.configure(1, link_bytes_per_s=2e4)
+    model = sim.wrap(nn.Linear(8, 8).double(), shares=None, loss_fn=nn.MSELoss())
+    x, history = rand(4, 16, 8).to("sim:0"), []
+    for _ in range(10):
+        model.forward_backward(x, target=x).item()
+        history.append(model.plan.sizes)
+    assert history[5:].count((4, 0)) >= 4, history
+    assert "faster without sim:1" in model.report()
+
+
+def test_shares_turn_it_off(sim):
+    slow_down(30, 10)
+    model = balanced(sim, shares=(3, 1))
+    assert set(run(model, "forward_backward", 5)) == {(48, 16)}
+    assert "shares" in model.report()
+
+
+@both_routes
+def test_the_report_shows_share_speed_idle_time_and_memory(sim, route):
+    slow_down(50, 150)
+    simgpu.configure(1, name="Old card")
+    model = balanced(sim, shares=(1, 1))
+    assert "No call yet" in model.report() and "Old card" in model.report()
+    run(model, route, 3)
+    row = r"sim:\d.*? 32 +50% +1 +([\d,]+) +(\d+)% .*[KMG]i?B"
+    (fast, fast_idle), (slow, slow_idle) = re.findall(row, model.report())
+    assert int(fast.replace(",", "")) / int(slow.replace(",", "")) == pytest.approx(3, rel=0.3)
+    assert int(fast_idle) > 50 > int(slow_idle)
+
+
+@both_routes
+@pytest.mark.parametrize("shares", [None, (3, 1)])
+def test_a_steady_step_does_not_wait_for_the_devices(sim, route, shares):
+    model = sim.wrap(nn.Linear(6, 5).double(), shares=shares, loss_fn=nn.CrossEntropyLoss())
+    x, y = rand(32, 6).to("sim:0"), torch.randint(5, (32,)).to("sim:0")
+    waits = []
+    for _ in range(50):
+        simgpu.reset_stats()
+        train(model, route, x, target=y)
+        waits.append(simgpu.stats(0).host_syncs + simgpu.stats(1).host_syncs)
+    assert waits[30:].count(0) >= 17, waits
