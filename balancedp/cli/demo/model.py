@@ -87,5 +87,5 @@ class _Layer(nn.Module):
         query, key, value = heads.unbind()
         seen = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(seen.transpose(1, 2).flatten(2))
-        x = x + self.feed(x)
-        return x
+        result: Tensor = x + self.feed(x)
+        return result
