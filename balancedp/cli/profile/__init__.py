@@ -1,0 +1,80 @@
+"""`balancedp profile`: its command line."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from balancedp.cli.endings import dying_on_ctrl_c
+from balancedp.cli.output import add_json_option, print_json
+from balancedp.cli.profile.request import BUILT_IN, USUAL_SHARD, USUAL_STEPS, Request
+
+SUMMARY = (
+    "Measure a model on each device, predict the best split, and time it against equal shards."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # Values stay text here: argparse would put its usage in front of each one-line error.
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help=f"a built-in model ({', '.join(BUILT_IN)}), package.module:callable or "
+        "file.py:callable. The callable returns a module, (module, batch) or (module, batch, loss)",
+    )
+    parser.add_argument(
+        "--input-shape",
+        metavar="SHAPE",
+        help="of one sample, such as 3,224,224; needed for a module that has no example batch",
+    )
+    parser.add_argument(
+        "--batch-size",
+        metavar="N",
+        help=f"for all devices together (default: the example's, or {USUAL_SHARD} for each device)",
+    )
+    parser.add_argument(
+        "--devices", metavar="LIST", help="such as 0,1 or cpu,cpu (default: every accelerator)"
+    )
+    parser.add_argument("--amp", metavar="bf16|fp16", help="run under autocast")
+    parser.add_argument(
+        "--steps", metavar="N", help=f"timed steps for each figure (default: {USUAL_STEPS})"
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw the curves and a timeline, as .png, .svg or .pdf"
+    )
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = Request.read(arguments)
+    with dying_on_ctrl_c():
+        from balancedp.cli.profile import procedure, showing
+
+    with _stdout_to_stderr():
+        profile = procedure.take_profile(request)
+    if arguments.json:
+        print_json(showing.as_json(profile))
+    else:
+        showing.show(profile)
+    if request.plot is not None:  # last, so that a full disk does not cost the figures
+        from balancedp.cli.profile import plotting
+
+        plotting.draw(profile, request.plot)
+        print(f"The plot is in {request.plot}.", file=sys.stderr)
+    return 0
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keeps what the user's code prints out of the results, be it Python, C or a subprocess."""
+    stream, saved = sys.stdout, os.dup(1)
+    stream.flush()
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stream.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

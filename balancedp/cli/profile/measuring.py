@@ -1,0 +1,172 @@
+"""Times the wrapper's real steps, and the links."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from balancedp.cli.endings import CommandError
+from balancedp.cli.profile.results import Device, Point, Step
+from balancedp.cli.profile.workload import Workload
+from balancedp.engine.budget import Allowance
+from balancedp.engine.schedule import Schedule
+from balancedp.hardware.devices import CPU, device_name
+from balancedp.hardware.memory import free_memory
+from balancedp.hardware.timer import Timer
+from balancedp.parallel import BalancedDataParallel
+from balancedp.transport.copies import send
+
+_POINTS = 7  # on a curve, each with half the samples of the next
+_ENOUGH = 3.0  # seconds of timed steps, after which a point needs no more
+_LEAST_COPY, _MOST_COPY, _LONG_COPY = 1 << 18, 1 << 26, 0.02  # bytes, bytes, seconds
+
+
+class Runner:
+    """A wrapper with fixed shares. The module must be on the first of `devices`."""
+
+    def __init__(
+        self, workload: Workload, devices: Sequence[torch.device], shares: Sequence[int]
+    ) -> None:
+        self._workload, self._devices = workload, devices
+        self._model = BalancedDataParallel(
+            workload.module, devices, loss_fn=workload.loss_fn, shares=shares
+        )
+
+    @property
+    def schedule(self) -> Schedule:
+        """Of the last step."""
+        last = self._model._running().last
+        assert last is not None
+        return last.schedule
+
+    def step(self, size: int) -> Step:
+        args, kwargs = self._workload.arguments(size)
+        self._wait()
+        start = time.perf_counter()
+        with self._workload.autocast(self._devices):
+            self._model.forward_backward(*args, **kwargs)
+        self._wait()
+        seconds = time.perf_counter() - start
+        self._model.zero_grad()
+        last = self._model._running().last
+        assert last is not None and last.watch is not None
+        timing = last.watch.timing()
+        return Step(last.schedule.plan, seconds, timing.whole, timing.link, timing.busy)
+
+    def _wait(self) -> None:
+        for device in set(self._devices) - {CPU}:
+            torch.accelerator.synchronize(device)
+
+
+def typical(steps: Sequence[Step]) -> Step:
+    """The real step whose time is the median."""
+    return sorted(steps, key=lambda step: step.seconds)[(len(steps) - 1) // 2]
+
+
+def ladder(batch_size: int) -> list[int]:
+    """From the largest, which teaches the wrapper most. BatchNorm cannot train on one sample."""
+    halves = [batch_size >> k for k in range(1, _POINTS)]
+    return [batch_size, *(size for size in halves if size > 1)]
+
+
+def measure_device(
+    workload: Workload,
+    devices: Sequence[torch.device],
+    place: int,
+    steps: int,
+    advance: Callable[[str], None],
+) -> Device:
+    """It gets whole batches, in its place among the others, so its copies are timed too."""
+    device, home = devices[place], devices[0]
+    found = Device(
+        id=str(device),
+        name=device_name(device),
+        free_memory=free_memory(device),
+        upload_speed=_link_speed(CPU, device),
+    )
+    upload = workload.sample_bytes / (found.upload_speed or math.inf)
+    runner = Runner(workload, devices, [int(k == place) for k in range(len(devices))])
+    for size in ladder(workload.size):
+        if found.curve or size == workload.size:
+            warm_up = runner.step(size)
+            if size == workload.size:
+                _check_balanceable(runner.schedule, devices)
+                found = _with_memory(found, runner.schedule.allowances[place])
+            if warm_up.plan.sizes[place] == size:  # or else the wrapper has left it out
+                point = _point(_repeat(runner, size, steps), place, upload * size)
+                found = replace(found, curve=(point, *found.curve))
+        advance(f"{device}, batches of {size}")
+    if not found.curve:
+        return replace(found, largest_batch=0)
+    # Last, since by now the wrapper has tested the pair and chosen its route.
+    return found if CPU in (home, device) else replace(found, peer_speed=_link_speed(home, device))
+
+
+def _check_balanceable(schedule: Schedule, devices: Sequence[torch.device]) -> None:
+    if schedule.as_stock and len(devices) > 1:
+        why = " ".join(schedule.reason.removeprefix("as in stock, ").split()).rstrip(".")
+        raise CommandError(
+            f"the wrapper cannot choose the split for this model, because {why}. To profile it, "
+            "make MODEL return a module that gives one output for each sample, a batch and a loss."
+        )
+
+
+def _with_memory(device: Device, allowance: Allowance) -> Device:
+    """From the wrapper's own budget: tensors followed through two small passes, and headroom."""
+    device, footprint = replace(device, grain=allowance.grain), allowance.footprint
+    if footprint is None:
+        return replace(device, largest_batch=None)
+    return replace(
+        device,
+        sample_memory=float(footprint.per_sample.max()) + allowance.cargo,
+        largest_batch=allowance.one_pass if math.isfinite(allowance.free) else None,
+    )
+
+
+def _repeat(runner: Runner, size: int, most: int) -> list[Step]:
+    steps = [runner.step(size)]
+    while len(steps) < most and sum(step.seconds for step in steps) < _ENOUGH:
+        steps.append(runner.step(size))
+    return steps
+
+
+def _point(steps: Sequence[Step], place: int, upload: float) -> Point:
+    pieces = steps[-1].plan.micro_batches[place]
+    if len(pieces) > 1:
+        upload = 0.0  # micro-batches are uploaded as they run, inside the busy time
+    # Now and then the wrapper probes the model again, which lengthens all but the busy time.
+    return Point(
+        samples=sum(pieces),
+        passes=len(pieces),
+        seconds=max(1e-9, statistics.median(step.busy[place] for step in steps) + upload),
+        before=min(step.link[place] for step in steps),
+        after=max(0.0, min(s.whole - s.link[place] - s.busy[place] for s in steps) - upload),
+        host=max(0.0, min(step.seconds - step.whole for step in steps)),
+    )
+
+
+def _link_speed(source: torch.device, target: torch.device) -> float | None:
+    """Bytes a second, in copies that grow until their start-up no longer counts."""
+    most = min(_MOST_COPY, free_memory(source) / 4, free_memory(target) / 4)
+    if source == target or most < 1024:
+        return None
+    size = int(min(_LEAST_COPY, most))
+    while True:
+        load = torch.zeros(size, dtype=torch.uint8, device=source)
+        seconds = min(_time_copy(load, target) for _ in range(3))
+        if seconds >= _LONG_COPY or 4 * size > most:
+            return size / max(seconds, 1e-9)
+        size *= 4
+
+
+def _time_copy(load: torch.Tensor, target: torch.device) -> float:
+    if load.device != CPU:
+        torch.accelerator.synchronize(load.device)
+    timer = Timer(target)
+    timer.start()
+    send(load, target)
+    timer.stop()
+    return timer.seconds()

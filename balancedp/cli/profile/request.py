@@ -1,0 +1,121 @@
+"""What was asked for, checked as far as it can be without torch."""
+
+import argparse
+import importlib.util
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from balancedp.cli.endings import CommandError
+
+Shape = tuple[int, ...]
+
+# Each built-in model, with the shape of its usual sample.
+BUILT_IN: dict[str, Shape] = {
+    "mlp": (1024,),
+    "resnet18": (3, 224, 224),
+    "resnet50": (3, 224, 224),
+    "transformer": (256,),
+}
+USUAL_SHARD, USUAL_STEPS = 32, 5
+
+_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+_FORMATS = (".png", ".svg", ".pdf")
+_COUNT = r"0*[1-9][0-9]{0,29}"
+_TIMES = r"\s*[,x*\N{MULTIPLICATION SIGN}]\s*|\s+"
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    input_shape: Shape | None = None
+    batch_size: int | None = None
+    devices: tuple[int | str, ...] | None = None
+    amp: str | None = None  # the name of a torch dtype
+    steps: int = USUAL_STEPS
+    plot: Path | None = None
+
+    @classmethod
+    def read(cls, given: argparse.Namespace) -> Self:
+        return cls(
+            model=_model(given.model),
+            input_shape=None if given.input_shape is None else read_shape(given.input_shape),
+            batch_size=_count("--batch-size", given.batch_size),
+            devices=None if given.devices is None else read_devices(given.devices),
+            amp=None if given.amp is None else _precision(given.amp),
+            steps=_count("--steps", given.steps) or USUAL_STEPS,
+            plot=None if given.plot is None else _plot(given.plot),
+        )
+
+
+def read_shape(text: str) -> Shape:
+    sizes = re.split(_TIMES, _unbracketed(text.lower().strip().removeprefix("torch.size")))
+    if not all(re.fullmatch(_COUNT, size) for size in sizes):
+        raise CommandError(
+            f"--input-shape is {text!r}. Give the sizes of one sample, each a whole number above "
+            "0, as in 3,224,224."
+        )
+    return tuple(map(int, sizes))
+
+
+def read_devices(text: str) -> tuple[int | str, ...]:
+    names = [name.strip("'\"") for name in re.split(r"\s*,\s*|\s+", _unbracketed(text.lower()))]
+    if not all(names):
+        raise CommandError(f"--devices is {text!r}. Give a list such as 0,1 or cpu,cpu.")
+    return tuple(int(name) if re.fullmatch(r"-?[0-9]{1,9}", name) else name for name in names)
+
+
+def _unbracketed(text: str) -> str:
+    text = text.strip()
+    while text[:1] + text[-1:] in ("()", "[]"):
+        text = text[1:-1].strip()
+    return text.removesuffix(",").strip()
+
+
+def _model(text: str) -> str:
+    source, _, name = text.rpartition(":")
+    if text not in BUILT_IN and not (source and all(map(str.isidentifier, name.split(".")))):
+        raise CommandError(
+            f"MODEL is {text!r}. Give a built-in model ({', '.join(BUILT_IN)}), "
+            "package.module:callable or file.py:callable."
+        )
+    return text
+
+
+def _count(option: str, text: str | None) -> int | None:
+    if text is not None and not re.fullmatch(_COUNT, text.strip()):
+        raise CommandError(f"{option} is {text!r}. Give a whole number above 0.")
+    return None if text is None else int(text)
+
+
+def _precision(text: str) -> str:
+    name = _PRECISIONS.get(text.lower(), text.lower())
+    if name not in _PRECISIONS.values():
+        raise CommandError(f"--amp is {text!r}. Give {' or '.join(_PRECISIONS)}.")
+    return name
+
+
+def _plot(text: str) -> Path:
+    """Finds out now, and not after the measuring, whether the plot can be written."""
+    # The user's code may change the working directory.
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if path.suffix.lower() not in _FORMATS:
+        raise CommandError(f"--plot is {text!r}. End its name in one of {', '.join(_FORMATS)}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise CommandError("--plot needs matplotlib. Install it: pip install 'balancedp[plot]'")
+    try:
+        existed = os.path.lexists(path)
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise unwritable(path, error) from None
+    return path
+
+
+def unwritable(path: Path, error: OSError) -> CommandError:
+    return CommandError(
+        f"--plot cannot write {str(path)!r}: {error.strerror or error}. Choose another path."
+    )

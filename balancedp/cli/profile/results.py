@@ -1,0 +1,90 @@
+"""What a profile holds. Times are in seconds, and sizes of memory in bytes."""
+
+from dataclasses import dataclass, field
+
+from balancedp.planning.plan import Grain, Plan
+
+
+@dataclass(frozen=True)
+class Step:
+    """One training step. Tuples have an entry for each device."""
+
+    plan: Plan
+    seconds: float  # on the wall clock, until every device has finished
+    whole: float  # on the first device's clock, from the first copy to the end of the reduction
+    link: tuple[float, ...]  # receiving the weights
+    busy: tuple[float, ...]  # computing
+
+
+@dataclass(frozen=True)
+class Point:
+    """A step in which one device had all the samples."""
+
+    samples: int
+    passes: int
+    seconds: float  # its own work: uploading the samples, forward and backward
+    before: float  # receiving the weights
+    after: float  # returning the loss and the gradients
+    host: float  # the rest of the step
+
+    @property
+    def speed(self) -> float:
+        return self.samples / self.seconds
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str  # as torch spells it
+    name: str  # with its model
+    free_memory: float
+    upload_speed: float | None  # bytes a second, from the host
+    peer_speed: float | None = None  # and from the first device
+    curve: tuple[Point, ...] = ()  # by size; empty if it has no room for one piece
+    sample_memory: float | None = None
+    largest_batch: int | None = 0  # in one pass; None where the free memory is unknown
+    grain: Grain = field(default_factory=Grain)  # the sizes that the model can take
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to run the batch."""
+
+    name: str
+    predicted: float
+    step: Step
+    only: int | None = None  # the position of a device that works alone and holds the module
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: str
+    parameters: int
+    batch_size: int
+    sample_bytes: float
+    amp: str | None
+    loss: str
+    devices: tuple[Device, ...]
+    best: Contender
+    equal: Contender | None  # these two are None if there is only one device
+    alone: Contender | None
+    notes: tuple[str, ...]
+
+    @property
+    def measured_on(self) -> str:
+        return ", ".join(device.name for device in self.devices)
+
+    @property
+    def labels(self) -> list[str]:
+        """The devices' short names; those that repeat get their positions."""
+        ids = [device.id for device in self.devices]
+        return [f"{id} #{place}" if ids.count(id) > 1 else id for place, id in enumerate(ids)]
+
+    @property
+    def rivals(self) -> list[Contender]:
+        return [rival for rival in (self.equal, self.alone) if rival is not None]
+
+    def predicted_gain(self, rival: Contender) -> float:
+        return rival.predicted / self.best.predicted
+
+    def measured_gain(self, rival: Contender) -> float:
+        return rival.step.seconds / self.best.step.seconds

@@ -1,0 +1,174 @@
+"""A profile as tables for people, and as JSON."""
+
+import json
+
+from balancedp.cli.output import print_line, print_table
+from balancedp.cli.profile.results import Contender, Device, Profile
+from balancedp.hardware.memory import format_bytes
+
+_LOSSES = {
+    "given": "the one that MODEL returned",
+    "built-in": "cross-entropy",
+    "the module's own": "the module's own",
+    "stand-in": "the outputs' mean square, since MODEL returned none",
+}
+
+
+def show(profile: Profile) -> None:
+    precision = f"autocast to {profile.amp}" if profile.amp else "no autocast"
+    print_line(f"Model:       {profile.model}, {profile.parameters:,} parameters, {precision}")
+    sample = format_bytes(profile.sample_bytes)
+    print_line(f"Batch:       {profile.batch_size:,} samples of {sample}")
+    print_line(f"Loss:        {_LOSSES[profile.loss]}")
+    print_line(f"Measured on: {profile.measured_on}")
+    for table in (_show_devices, _show_curves, _show_contenders):
+        print_line()
+        table(profile)
+    print_line()
+    for line in (*_verdict(profile), *(f"Note: {note}" for note in profile.notes)):
+        print_line(line)
+    names = "your module as net" + " and its loss as loss_fn" * (profile.loss == "given")
+    print_line(f"\nTo use it, with {names}:\n")
+    print_line("from balancedp import BalancedDataParallel")
+    print_line(constructor(profile))
+    if profile.best.only is None:
+        print_line("\nWithout shares=, the wrapper finds the split itself, and follows changes.")
+
+
+def constructor(profile: Profile) -> str:
+    best, ids = profile.best, [device.id for device in profile.devices]
+    ids = ids if best.only is None else [ids[best.only]]
+    arguments = [f'net.to("{ids[0]}")', f"device_ids={json.dumps(ids)}"]
+    if profile.loss == "given":
+        arguments.append("loss_fn=loss_fn")
+    if best.only is None:
+        arguments.append(f"shares={list(best.step.plan.sizes)}")
+    return f"model = BalancedDataParallel({', '.join(arguments)})"
+
+
+def as_json(profile: Profile) -> dict[str, object]:
+    def gain(rival: Contender | None) -> dict[str, float] | None:
+        if rival is None:
+            return None
+        return {
+            "predicted": profile.predicted_gain(rival),
+            "measured": profile.measured_gain(rival),
+        }
+
+    return {
+        "model": profile.model,
+        "parameters": profile.parameters,
+        "batch_size": profile.batch_size,
+        "amp": profile.amp,
+        "loss": profile.loss,
+        "measured_on": profile.measured_on,
+        "devices": [_device_json(device) for device in profile.devices],
+        "best": _contender_json(profile.best),
+        "equal": profile.equal and _contender_json(profile.equal),
+        "alone": profile.alone and _contender_json(profile.alone),
+        "gain_over_equal": gain(profile.equal),
+        "gain_over_alone": gain(profile.alone),
+        "constructor": constructor(profile),
+        "notes": profile.notes,
+    }
+
+
+def _device_json(device: Device) -> dict[str, object]:
+    return {
+        "device": device.id,
+        "name": device.name,
+        "free_bytes": device.free_memory,
+        "bytes_per_sample": device.sample_memory,
+        "largest_batch": device.largest_batch,
+        "host_link_bytes_per_s": device.upload_speed,
+        "peer_link_bytes_per_s": device.peer_speed,
+        "curve": [
+            {"samples": point.samples, "passes": point.passes, "samples_per_s": point.speed}
+            for point in device.curve
+        ],
+    }
+
+
+def _contender_json(contender: Contender) -> dict[str, object]:
+    step = contender.step
+    return {
+        "name": contender.name,
+        "sizes": step.plan.sizes,
+        "micro_batches": step.plan.micro_batches,
+        "predicted_seconds": contender.predicted,
+        "measured_seconds": step.seconds,
+        "busy_seconds": step.busy,
+    }
+
+
+def _show_devices(profile: Profile) -> None:
+    header = ["device", "free", "per sample", "largest batch", "from host"]
+    peers = any(device.peer_speed for device in profile.devices)
+    header += [f"from {profile.devices[0].id}"] * peers
+    rows = [
+        [
+            label,
+            format_bytes(device.free_memory),
+            "-" if device.sample_memory is None else format_bytes(device.sample_memory),
+            "unknown" if device.largest_batch is None else f"{device.largest_batch:,}",
+            _rate(device.upload_speed),
+            *[_rate(device.peer_speed)] * peers,
+        ]
+        for label, device in zip(profile.labels, profile.devices, strict=True)
+    ]
+    print_table(header, rows, right=header[1:])
+
+
+def _show_curves(profile: Profile) -> None:
+    sizes = sorted({point.samples for device in profile.devices for point in device.curve})
+    header = ["samples/s at", *(f"{size:,}" for size in sizes)]
+    rows = []
+    for label, device in zip(profile.labels, profile.devices, strict=True):
+        cells = {p.samples: _figure(p.speed) + "*" * (p.passes > 1) for p in device.curve}
+        rows.append([label, *(cells.get(size, "-") for size in sizes)])
+    print_table(header, rows, right=header[1:])
+    if any(point.passes > 1 for device in profile.devices for point in device.curve):
+        print_line("* in micro-batches")
+
+
+def _show_contenders(profile: Profile) -> None:
+    header = ["step", "split", "predicted", "measured", "samples/s"]
+    contenders = {each.name: each for each in (*profile.rivals, profile.best)}
+    rows = [
+        [
+            name,
+            " + ".join(map(str, each.step.plan.sizes)),
+            f"{_figure(1000 * each.predicted)} ms",
+            f"{_figure(1000 * each.step.seconds)} ms",
+            _figure(profile.batch_size / each.step.seconds),
+        ]
+        for name, each in contenders.items()
+    ]
+    print_table(header, rows, right=header[1:])
+
+
+def _verdict(profile: Profile) -> list[str]:
+    best = profile.best
+    if not profile.rivals:
+        return ["There is one device, so there is nothing to split."]
+    lines = [f"Best split: {' + '.join(map(str, best.step.plan.sizes))}"]
+    if best.only is not None:
+        lines[0] += f", since no split is predicted to be clearly faster than {best.name}"
+    for rival in (rival for rival in profile.rivals if rival is not best):
+        predicted, measured = profile.predicted_gain(rival), profile.measured_gain(rival)
+        lines.append(
+            f"Gain over {rival.name}: predicted {predicted:.2f}x, measured {measured:.2f}x"
+        )
+        if measured < 0.98:
+            lines[-1] += f"; that is a loss, so prefer {rival.name}"
+    return lines
+
+
+def _rate(speed: float | None) -> str:
+    if speed is None:
+        return "-"
+    return f"{speed / 1e9:,.1f} GB/s" if speed >= 1e9 else f"{_figure(speed / 1e6)} MB/s"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
