@@ -1,0 +1,77 @@
+"""A Lightning Fabric strategy for unequal devices."""
+
+import inspect
+from types import MethodType
+from typing import Any
+
+import torch
+from lightning.fabric.accelerators.accelerator import Accelerator
+from lightning.fabric.plugins import CheckpointIO, Precision
+from lightning.fabric.strategies.dp import DataParallelStrategy
+from torch import nn
+
+from balancedp.integrations._options import check_options
+from balancedp.parallel import BalancedDataParallel
+
+__all__ = ["BalancedStrategy"]
+
+
+class BalancedStrategy(DataParallelStrategy):
+    """Fabric's "dp" strategy with `BalancedDataParallel`, whose keyword arguments it takes.
+
+    `wrapper` is the `BalancedDataParallel` of the last `setup`, for `plan` and `report()`.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision: Precision | None = None,
+        **options: Any,
+    ) -> None:
+        check_options(
+            "BalancedStrategy",
+            options,
+            device_ids="Pass devices= to Fabric, or parallel_devices= for a mixed list.",
+        )
+        super().__init__(accelerator, parallel_devices, checkpoint_io, precision)
+        self._options = options
+        self.wrapper: BalancedDataParallel[nn.Module] | None = None
+
+    def setup_module(self, module: nn.Module) -> BalancedDataParallel[nn.Module]:
+        if isinstance(module, nn.DataParallel):
+            raise TypeError("the module is already wrapped. Pass its .module to fabric.setup.")
+        self.wrapper = _Redirecting(module, self.parallel_devices, **self._options)
+        return self.wrapper
+
+
+class _Redirecting(BalancedDataParallel[nn.Module]):
+    """Runs `training_step`, and methods marked by `mark_forward_method`, on the replicas.
+
+    Fabric swaps the module's `forward` for a closure that calls the method of the original module,
+    whichever replica it is called on.
+    """
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        patch = vars(self.module).get("forward")
+        if patch is None or "_redirection_through_forward" not in getattr(
+            patch, "__qualname__", ""
+        ):
+            return super().forward(*args, **kwargs)
+        captured = inspect.getclosurevars(patch).nonlocals
+        original = captured["original_forward"]
+
+        def call_method(module: Any, /, *args: Any, _method: str, **kwargs: Any) -> Any:
+            module.forward, redirect = original, module.forward  # the method may call forward
+            try:
+                return getattr(module, _method)(*args, **kwargs)
+            finally:
+                module.forward = redirect
+
+        vars(self.module)["forward"] = MethodType(call_method, self.module)
+        try:
+            # As an argument, the name keeps apart what is learnt about each method's results.
+            return super().forward(*args, _method=captured["method_name"], **kwargs)
+        finally:
+            vars(self.module)["forward"] = original
