@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from balancedp.cli import demo, profile
+from balancedp.cli import demo, devices, doctor, profile
 from balancedp.cli.endings import CommandError
 
 # Each has SUMMARY, add_arguments(parser) and run(arguments), and imports torch only inside run.
-_COMMANDS = {"demo": demo, "profile": profile}
+_COMMANDS = {"demo": demo, "devices": devices, "doctor": doctor, "profile": profile}
 
 # As a shell reports a death by SIGINT and by SIGPIPE.
 _INTERRUPTED, _NO_READER = 130, 141

@@ -1,5 +1,8 @@
 """Runs work that may hang inside a driver, where nothing can interrupt it."""
 
+import atexit
+import os
+import sys
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
@@ -26,8 +29,9 @@ def within(seconds: float, devices: Collection[torch.device], job: Callable[[], 
         except BaseException as error:
             outcome.set_exception(error)
 
+    thread = threading.Thread(target=run, name="balancedp-check", daemon=True)
     try:
-        threading.Thread(target=run, name="balancedp-check", daemon=True).start()
+        thread.start()
         finished = wait([outcome], seconds).done
     except KeyboardInterrupt:
         _left_behind.append((outcome, devices))
@@ -35,9 +39,25 @@ def within(seconds: float, devices: Collection[torch.device], job: Callable[[], 
     if not finished:
         _left_behind.append((outcome, devices))
         raise OverdueError(f"did not finish in {seconds:g} s")
+    thread.join()
     return outcome.result()
 
 
 def stuck_devices() -> set[torch.device]:
     """Those on which work that was left behind is still running."""
     return {device for work, devices in _left_behind if not work.done() for device in devices}
+
+
+def exit_abruptly_if_stuck(code: int) -> None:
+    """For a command: at exit, a driver's teardown would wait for stuck work or crash under it."""
+
+    def leave() -> None:
+        if stuck_devices():
+            try:
+                sys.stdout.flush()
+                sys.stderr.flush()
+            finally:
+                os._exit(code)
+
+    if stuck_devices():
+        atexit.register(leave)

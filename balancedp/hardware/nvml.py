@@ -80,15 +80,17 @@ class Card:
 
     def other_processes(self) -> list[Process] | None:
         """Those that compute on it. In a container, this one is among them under another id."""
-        found = self._own and query("nvmlDeviceGetComputeRunningProcesses", self._own)
+        found = self._processes()
         if found is None:
             return None
         return [Process(p.pid, p.usedGpuMemory) for p in found if p.pid != os.getpid()]
 
     def count_rivals(self) -> int:
         """For a process that computes on the card itself, and so is listed under some id."""
-        found = self._own and query("nvmlDeviceGetComputeRunningProcesses", self._own)
-        return max(len(found or ()) - 1, 0)
+        return max(len(self._processes() or ()) - 1, 0)
+
+    def _processes(self) -> Any:
+        return self._own and query("nvmlDeviceGetComputeRunningProcesses", self._own)
 
     def read(self) -> Reading:
         def number(name: str, *arguments: int) -> int | None:
@@ -115,8 +117,8 @@ def find_card(properties: object) -> Card | None:
     uuid = getattr(properties, "uuid", None)
     if uuid is None:
         return None
-    address = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
-    return _find(str(uuid), None if None in address else "{:08X}:{:02X}:{:02X}.0".format(*address))
+    parts = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    return _find(str(uuid), None if -1 in parts else "{:08X}:{:02X}:{:02X}.0".format(*parts))
 
 
 @functools.cache
