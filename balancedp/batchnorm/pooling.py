@@ -23,7 +23,17 @@ class _Moments:
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+    if not isinstance(module, _BatchNorm):
+        return is_scripted_batch_norm(module)
+    return module.training or module.running_mean is None
+
+
+def is_scripted_batch_norm(module: nn.Module) -> bool:
+    """A training layer in TorchScript, which takes no hooks and cannot be synchronised."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return False
+    name = getattr(module, "original_name", "")
+    return name.startswith(("BatchNorm", "SyncBatchNorm")) and getattr(module, "training", False)
 
 
 class Statistics:
@@ -44,13 +54,18 @@ class Statistics:
                 # A replica shares its hook tables with the original.
                 hooks = module._forward_pre_hooks = OrderedDict(module._forward_pre_hooks)
                 hooks[-1] = partial(self._record, position)
+                with_kwargs = module._forward_pre_hooks_with_kwargs
+                module._forward_pre_hooks_with_kwargs = {**with_kwargs, -1: True}
 
     def close(self) -> None:
         """Ignores later calls, which are a checkpoint's recomputation."""
         self._calls = None
 
-    def _record(self, position: int, layer: Any, args: tuple[Any, ...]) -> None:
-        if not args or not layer.training or layer.running_mean is None:
+    def _record(
+        self, position: int, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        batch = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        if batch is None or not layer.training or layer.running_mean is None:
             return
         if self._calls is None or position in self._calls:
             layer.running_mean = layer.running_mean.clone()
@@ -59,7 +74,7 @@ class Statistics:
             call = self._calls[position] = self._calls.get(position, -1) + 1
             # With a momentum of 1 the layer's own kernel leaves the batch's statistics behind.
             layer.momentum = 1.0
-            count = args[0].numel() // len(layer.running_mean)
+            count = batch.numel() // len(layer.running_mean)
             if count:
                 moments = _Moments(count, layer.running_mean, layer.running_var)
                 self._moments[position, call] = moments
@@ -87,7 +102,8 @@ class Statistics:
         for call in sorted({call for _, call in self._moments}):
             found = [(originals[k], m) for (k, c), m in self._moments.items() if c == call]
             counters = [layer.num_batches_tracked for layer, _ in found]
-            torch._foreach_add_([c for c in counters if c is not None], 1)
+            if counters := [counter for counter in counters if counter is not None]:
+                torch._foreach_add_(counters, 1)
             running, seen, rates = [], [], []
             for layer, moments in found:
                 rate = layer.momentum

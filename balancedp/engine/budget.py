@@ -1,11 +1,13 @@
 """How many samples each device can take in one pass."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from balancedp.batch.tree import tensors_in
 from balancedp.engine.settings import Settings
 from balancedp.engine.task import Task
 from balancedp.hardware.memory import format_bytes, free_memory
@@ -13,7 +15,7 @@ from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Grain, Sizes
 
-_MARGIN = 0.12  # of the free memory, for workspaces and fragmentation
+_MARGIN = 0.12  # of the memory that passes could use, for workspaces and fragmentation
 _REFRESH = 16  # calls between looks at the free memory
 _CEILING_CALLS = 24  # how long a failure holds a device's pieces down
 _OPTIMIZER_CALLS = 64  # by then its state exists, even if its steps cannot be seen
@@ -70,12 +72,11 @@ class Allowance:
 
 
 @dataclass(frozen=True)
-class _Ceiling:
-    work: float  # samples times their size, so that it follows the shape
-    free: float
-    until: int
-    length: int
-    out: bool
+class _Failure:
+    call: int
+    size: int
+    work: float  # the samples that may still run, times their size, so that it follows the shape
+    out: bool  # not even the smallest piece fitted; `work` is then that piece's
 
 
 class Budget:
@@ -83,10 +84,12 @@ class Budget:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        # As if the weights had no gradients, since those come and go between two looks.
         self._free: dict[torch.device, float] = {}
-        self._ceilings: dict[tuple[Hashable, int], _Ceiling] = {}
+        self._failures: dict[tuple[bool, int], _Failure] = {}
         self._calls = 0
-        self._first_version: int | None = None
+        self._outset: tuple[int, float] | None = None  # a weight's version, and the free memory
+        self._stepped = False
 
     def begin_call(self) -> None:
         self._calls += 1
@@ -97,101 +100,126 @@ class Budget:
         self._free.clear()
 
     def forget_failures(self) -> None:
-        self._ceilings.clear()
+        self._failures.clear()
         self.refresh()
 
     def allowances(
         self, task: Task, footprint: Footprint | None, grain: Grain, *, measured: bool = True
     ) -> list[Allowance]:
-        settings, blueprint = self._settings, task.blueprint
-        weights = sum(w.numel() * w.itemsize for w in blueprint.weights)
-        trainable = sum(w.numel() * w.itemsize for w in blueprint.weights if w.requires_grad)
-        state = sum(tensor.numel() * tensor.itemsize for tensor in blueprint.state)
-        grads = trainable if task.caller.grad else 0
+        settings, blueprint, batch = self._settings, task.blueprint, task.batch
+        trainable = [w for w in blueprint.weights if w.requires_grad and task.caller.grad]
+        weights, state, grads = map(_bytes, (blueprint.weights, blueprint.state, trainable))
+        held = _bytes(w for w in blueprint.weights if w.is_leaf and w.grad is not None)
+        sums = sum(w.numel() * max(w.itemsize, 4) for w in trainable)  # in at least float32
+        inputs = tensors_in(batch.leaves)
+        tracked = [tensor for tensor in inputs if tensor.requires_grad and task.caller.grad]
+        sample = batch.sample_bytes()
+        shared = max(0.0, _bytes(inputs) - sample * batch.size)
         result = footprint.result if footprint else 0.0
         # The gathered outputs, their parts, their gradient and the loss's work on them.
-        gathered = task.batch.size * result * (4 if task.caller.grad else 2)
-        optimizer = 2 * trainable if self._optimizer_is_to_come(task) else 0
-        cargo = task.batch.sample_bytes() + result
+        gathered = batch.size * result * (4 if task.caller.grad else 2)
+        # An input has a gradient from each piece, as large as the shard, and the sum of those.
+        cargo = sample + result + 2 * min(sample, _bytes(tracked) / max(batch.size, 1))
+        optimizer = self._optimizer_to_come(trainable, held) if measured else 0.0
+        # Another call's gradients may arrive before a plain call's backward runs.
+        arriving = max(0, grads - held) if task.scale_loss is None else 0
         found = []
         for place, device in enumerate(settings.devices):
-            sharers = settings.devices.count(device)
-            free = self._free_on(device) / sharers if measured else math.inf
-            fixed = 2 * state + (0 if device == settings.home else weights)
-            spare = gathered if device == settings.output_device else 0.0
-            spare += grads if device == settings.home else 0
+            home, sharers = device == settings.home, settings.devices.count(device)
+            free = (self._free_on(device, held) if measured else math.inf) / sharers
             reserve = settings.reserve_memory[place]
-            if reserve is None:
-                spare += optimizer if device == settings.home else 0
-                spare += _MARGIN * free * sharers if math.isfinite(free) else 0
+            fixed = 2 * state + (0 if home else weights + shared) + (reserve or 0) / sharers
+            spare = 2.0 * _bytes(tensor for tensor in tracked if tensor.device == device)
+            spare += gathered if device == settings.output_device else 0
+            margin = _MARGIN if reserve is None and math.isfinite(free) else 0
+            later = (optimizer if reserve is None else 0) if home else 0
+            # What is only kept for later gives way, if it would leave no room for micro-batches.
+            for kept in (later + arriving * home, later, 0):
+                aside = (spare + kept) / sharers
+                aside += margin * max(0, free - fixed - aside) if margin else 0
+                if not footprint or footprint.most(free - fixed - aside - sums) >= 2 * grain.least:
+                    break
+            limit = settings.max_micro_batch[place] or UNLIMITED
+            ceiling = self._ceiling(task, place, grain)
             found.append(
-                Allowance(
-                    free=free,
-                    fixed=fixed + (reserve or 0) / sharers,
-                    spare=spare / sharers,
-                    sums=grads,
-                    cargo=cargo,
-                    footprint=footprint,
-                    limit=settings.max_micro_batch[place] or UNLIMITED,
-                    ceiling=self._ceiling(task, place, grain),
-                    grain=grain,
-                )
+                Allowance(free, fixed, aside, sums, cargo, footprint, limit, ceiling, grain)
             )
         return found
 
     def failed(self, task: Task, place: int, size: int, allowance: Allowance) -> Allowance:
         """Notes that `size` samples ran out of memory. A worker may call it for its device."""
         device, grain = self._settings.devices[place], allowance.grain
-        free = self._free[device] = free_memory(device)
-        out = size < 2 * grain.least and len(cut_shard(size, grain.least, grain)) == 1
+        key = task.caller.grad, place
+        last = self._failures.get(key)
+        # An odd piece may not occur again when the whole shard is cut more finely.
+        again = last is not None and (last.call, last.size) == (self._calls, size)
+        whole = len(cut_shard(size, grain.least, grain)) == 1
+        out = whole and (size <= grain.least or again)
         cap = 0 if out else max(grain.least, -(-size // 2) // grain.step * grain.step)
-        key, length = (task.caller.grad, place), _CEILING_CALLS
-        old, footprint = self._ceilings.get(key), allowance.footprint
-        # An estimate that keeps proving too low is tested ever more rarely.
-        if old and old.until <= self._calls and footprint and footprint.need(size) > free / 4:
-            length = 2 * old.length
-        work = (size if out else cap) * task.sample_size
-        self._ceilings[key] = _Ceiling(work, free, self._calls + length, length, out)
-        return replace(allowance, free=free / self._settings.devices.count(device), ceiling=cap)
+        self._failures[key] = _Failure(self._calls, size, (cap or size) * task.sample_size, out)
+        for other, failure in list(self._failures.items()) if out else ():
+            if failure.out and failure.call < self._calls:  # it may have room by now
+                self._failures.pop(other, None)
+        # In mid-step the device holds the weights, sums and inputs that the allowance deducts.
+        self._free.pop(device, None)
+        free = free_memory(device) / self._settings.devices.count(device)
+        free += allowance.fixed + allowance.sums + size * allowance.cargo
+        return replace(allowance, free=min(allowance.free, free), ceiling=cap)
 
     def _ceiling(self, task: Task, place: int, grain: Grain) -> int:
-        found = self._ceilings.get((task.caller.grad, place))
-        if found is None or found.until <= self._calls:
+        found = self._failures.get((task.caller.grad, place))
+        if found is None or found.call + _CEILING_CALLS <= self._calls:
             return UNLIMITED
-        if self._free_on(self._settings.devices[place]) > 1.5 * found.free + (1 << 20):
-            return UNLIMITED  # whoever took the memory has given it back
         samples = int(found.work / task.sample_size + 1e-6)
         if found.out:
             return 0 if samples < 2 * grain.least else grain.least
         return max(samples, grain.least)
 
-    def _free_on(self, device: torch.device) -> float:
+    def _free_on(self, device: torch.device, held: int) -> float:
+        """`held` are the bytes of the weights' gradients."""
+        held = held if device == self._settings.home else 0
         if device not in self._free:
-            self._free[device] = free_memory(device)
-        return self._free[device]
+            self._free[device] = free_memory(device) + held
+        return self._free[device] - held
 
-    def _optimizer_is_to_come(self, task: Task) -> bool:
-        weight = next((w for w in task.blueprint.weights if w.requires_grad), None)
-        if weight is None or not task.caller.grad or self._calls > _OPTIMIZER_CALLS:
-            return False
-        if self._first_version is None:
-            self._first_version = weight._version
-        if weight._version != self._first_version:
-            if self._first_version >= 0:  # its state has just taken the room that was kept
-                self.refresh()
-            self._first_version = -1
-        return self._first_version >= 0
+    def _optimizer_to_come(self, trainable: list[Tensor], held: int) -> float:
+        """The bytes that a state like Adam's may yet take on the first device."""
+        if not trainable or self._stepped or self._calls > _OPTIMIZER_CALLS:
+            return 0.0
+        version, free = trainable[0]._version, self._free_on(self._settings.home, held) + held
+        self._outset = self._outset or (version, free)
+        if version != self._outset[0]:
+            self._stepped = True
+            self.refresh()  # its state has just taken the room that was kept
+            return 0.0
+        # A fused optimizer leaves the versions alone, so only the memory that it took shows it.
+        taken = self._outset[1] - free if self._outset[1] > free else 0.0
+        return max(0.0, 2 * _bytes(trainable) - taken)
 
 
-def nothing_fits(settings: Settings, allowances: list[Allowance], why: str) -> Exception:
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    """Sparse tensors count as nothing, since their shape says little of their size."""
+    return sum(t.numel() * t.itemsize for t in tensors if t.layout == torch.strided)
+
+
+def nothing_fits(
+    settings: Settings, allowances: list[Allowance], why: str, sizes: Sizes | None = None
+) -> Exception:
+    """`sizes` are each device's samples, if they must run in one pass."""
     lines = [why]
-    for device, allowance in zip(settings.devices, allowances, strict=True):
-        free = free_memory(device)
-        known = allowance.footprint is not None and allowance.least_need > free
-        need = format_bytes(allowance.least_need if known else max(free, allowance.least_need))
+    for place, (device, allowance) in enumerate(zip(settings.devices, allowances, strict=True)):
+        free, footprint = free_memory(device), allowance.footprint
+        samples = max(sizes[place] if sizes else 0, allowance.grain.least)
+        need = allowance.fixed + (footprint.need(samples) if footprint else 0)
+        if footprint is not None and (need > free or samples <= allowance.ceiling):
+            amount = f"about {format_bytes(need)}"
+        elif samples > allowance.ceiling:  # it was tried, so the estimate is too low
+            amount = f"more than {format_bytes(max(free, need))}"
+        else:
+            amount = "an unmeasured amount"
         lines.append(
-            f"  {device}: needed {'about' if known else 'more than'} {need} for a piece of "
-            f"{allowance.grain.least}, and {format_bytes(free)} is free"
+            f"  {device}: needed {amount} for a piece of {samples}, and "
+            f"{format_bytes(free)} is free"
         )
     lines.append(
         "Free some memory, lower reserve_memory or multiple_of, or make a sample cheaper with "

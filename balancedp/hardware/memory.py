@@ -9,8 +9,8 @@ import torch
 from balancedp.hardware.devices import CPU
 
 _OUT_OF_MEMORY = re.compile(
-    r"(CUDA|HIP|driver) error: out of memory|CUDA out of memory|backend out of memory"
-    r"|_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|DefaultCPUAllocator: (can't|not enough)"
+    r"((CUDA|HIP|driver) error|Triton Error \[\w+\]): out of memory|(CUDA|backend) out of memory"
+    r"|(_STATUS|FFT)_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|DefaultCPUAllocator: (can't|not enough)"
 )
 # A container's limit, its use, and the reclaimable part of that use, in cgroup v2 and v1.
 _CGROUPS = (

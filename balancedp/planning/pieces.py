@@ -15,26 +15,54 @@ def cut_shard(size: int, cap: int, grain: Grain) -> Sizes:
     units, extra = divmod(size, grain.step)
     most = max(grain.units, cap // grain.step)
     passes = max(1, min(-(-units // most), units // grain.units))
-    each, larger = divmod(units, passes)
-    pieces = [(each + (k < larger)) * grain.step for k in range(passes)]
-    if pieces[-1] and pieces[-1] + extra > cap and extra >= grain.smallest:
-        return (*pieces, extra)
+    pieces = _deal(units, passes, grain.step)
+    if pieces[-1] and pieces[-1] + extra > cap:
+        if extra >= grain.smallest:
+            return (*pieces, extra)
+        # The remainder is too small to run alone, so it takes some steps with it.
+        last = (max(cap, grain.least) - extra) // grain.step
+        last = min(last, units - passes * grain.units)
+        if last * grain.step + extra >= grain.smallest:
+            last = max(min(last, units // (passes + 1)), -((extra - grain.smallest) // grain.step))
+            return (*_deal(units - last, passes, grain.step), last * grain.step + extra)
     pieces[-1] += extra
     return tuple(pieces)
 
 
+def _deal(units: int, passes: int, step: int) -> list[int]:
+    each, larger = divmod(units, passes)
+    return [(each + (k < larger)) * step for k in range(passes)]
+
+
 def fit_in_one_pass(sizes: Sizes, caps: Sequence[int], grain: Grain) -> Sizes:
     """Moves what exceeds a device's cap to devices with room; unchanged if there is too little."""
-    fitted = list(sizes)
-    for giver, cap in enumerate(caps):
-        for taker in sorted(range(len(caps)), key=lambda k: fitted[k] - caps[k]):
-            wanted = -(-(fitted[giver] - cap) // grain.step) * grain.step
-            if wanted <= 0:
-                break
-            wanted = max(wanted, grain.least - fitted[taker])
-            moved = min(wanted, (caps[taker] - fitted[taker]) // grain.step * grain.step)
-            if 0 < moved <= fitted[giver]:
-                fitted[giver] -= moved
-                fitted[taker] += moved
-    legal = all(n == 0 or grain.smallest <= n <= cap for n, cap in zip(fitted, caps, strict=True))
-    return tuple(fitted) if legal else sizes
+    if all(size <= cap for size, cap in zip(sizes, caps, strict=True)):
+        return sizes
+    roomiest = sorted(range(len(caps)), key=lambda k: -caps[k])
+    working = [k for k in roomiest if sizes[k] and caps[k]]
+    idle = [k for k in roomiest if k not in working]
+    # An idle device is idle for a reason, so it joins only if the others cannot cope.
+    teams = [working + idle[:count] for count in range(len(idle) + 1)]
+    for team in (*teams, *(roomiest[:count] for count in range(len(caps), 0, -1))):
+        for odd in sorted(team, key=lambda k: not sizes[k] % grain.step):
+            fitted = _fit(sizes, caps, grain, team, odd)
+            if fitted is not None:
+                return fitted
+    return sizes
+
+
+def _fit(
+    sizes: Sizes, caps: Sequence[int], grain: Grain, team: list[int], odd: int
+) -> Sizes | None:
+    """Legal sizes near `sizes` for all of `team`, with the remainder on device `odd`."""
+    step = grain.step
+    units, extra = divmod(sum(sizes), step)
+    extras = {k: extra * (k == odd) for k in team}
+    low = {k: max(0, -((extras[k] - grain.smallest) // step)) for k in team}
+    high = {k: (caps[k] - extras[k]) // step for k in team}
+    if any(low[k] > high[k] for k in team) or not sum(low.values()) <= units <= sum(high.values()):
+        return None
+    counts = {k: min(max(sizes[k] // step, low[k]), high[k]) for k in team}
+    for k in sorted(team, key=lambda k: counts[k] - high[k]):
+        counts[k] = min(max(counts[k] + units - sum(counts.values()), low[k]), high[k])
+    return tuple(counts[k] * step + extras[k] if k in counts else 0 for k in range(len(sizes)))
