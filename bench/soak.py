@@ -1,0 +1,161 @@
+"""Trains for 5,000 steps with failures injected, and watches memory and threads.
+
+    python bench/soak.py [--steps N]
+
+It runs on three simulated devices. The garbage collector is off, so that a reference cycle that
+holds device memory shows. The exit status is 1 if anything grows. It needs Linux.
+"""
+
+import argparse
+import gc
+import os
+import random
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from balancedp import BalancedDataParallel
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import simgpu
+
+MIB = 1 << 20
+DEVICES = 3
+STAGES = 10
+HOST_SLACK = 4 * MIB  # the host's allocator keeps some of what it gets back
+EVENTS = {
+    None: 76,
+    "out of memory in forward": 6,
+    "out of memory in backward": 6,
+    "a neighbour takes memory": 4,
+    "an error in forward": 3,
+    "nothing fits": 1,
+    "evaluation": 4,
+}
+
+
+class BadSampleError(Exception):
+    pass
+
+
+class Trouble:
+    """What goes wrong in the current step, and on which device."""
+
+    def __init__(self):
+        self.event, self.device, self.struck = None, None, Counter()
+
+    def strike(self, event, device, error):
+        if self.event == event and (event == "nothing fits" or self.device == device.index):
+            self.struck[event] += 1
+            self.event = event if event == "nothing fits" else None
+            raise error("injected")
+
+
+def build(trouble):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, self.last = (
+                nn.Linear(8, 32),
+                nn.BatchNorm1d(32),
+                nn.Linear(32, 4),
+            )
+
+        def forward(self, x):
+            hidden, device = F.dropout(self.first(x).tanh(), 0.1, self.training).mean(1), x.device
+            trouble.strike("out of memory in forward", device, torch.OutOfMemoryError)
+            trouble.strike("nothing fits", device, torch.OutOfMemoryError)
+            trouble.strike("an error in forward", device, BadSampleError)
+            if hidden.requires_grad:
+                late = "out of memory in backward", device, torch.OutOfMemoryError
+                hidden.register_hook(lambda _: trouble.strike(*late))
+            return self.last(self.norm(hidden))
+
+    return Net()
+
+
+def train_step(model, optimizer, trouble, chance):
+    (event,) = chance.choices(list(EVENTS), list(EVENTS.values()))
+    trouble.event, trouble.device = event, chance.randrange(DEVICES)
+    size = chance.choice([24, 24, 24, 17])
+    x, y = torch.randn(size, chance.choice([16, 32, 48]), 8), torch.randint(4, (size,))
+    if event == "a neighbour takes memory":
+        trouble.struck[event] += 1
+        simgpu.configure(2, memory=torch.sim.memory_allocated(2) + 100_000)
+    try:
+        if event == "evaluation":
+            with torch.no_grad():
+                model.eval()(x)
+        elif event in ("out of memory in backward", "a neighbour takes memory"):
+            model.forward_backward(x, target=y)  # a plain call's backward cannot be retried
+        elif chance.random() < 0.5:
+            model.forward_backward(x, target=y)
+        else:
+            model(x, target=y).backward()
+    except (BadSampleError, torch.OutOfMemoryError):
+        if event not in ("an error in forward", "nothing fits"):
+            raise
+    finally:
+        simgpu.configure(2, memory=64 * MIB)
+        model.train()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def reading():
+    """Device bytes before a collection, then the host's bytes and threads after one."""
+    device = sum(map(torch.sim.memory_allocated, range(DEVICES)))
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    threads = len(os.listdir("/proc/self/task"))
+    return device, pages * os.sysconf("SC_PAGE_SIZE"), threads
+
+
+def soak(steps, trouble):
+    """Yields the step count and a reading after each stage."""
+    net, chance = build(trouble).to("sim:0"), random.Random(0)
+    # Balancing soon leaves so small a model on one device, so a second wrapper has fixed shares.
+    models = [
+        BalancedDataParallel(net, range(DEVICES), loss_fn=F.cross_entropy, **options)
+        for options in ({}, {"shares": (2, 1, 2), "max_micro_batch": (None, 3, None)})
+    ]
+    optimizer = torch.optim.Adam(net.parameters())
+    for step in range(1, steps + 1):
+        train_step(models[step % 2], optimizer, trouble, chance)
+        if step * STAGES // steps > (step - 1) * STAGES // steps:
+            yield step, *reading()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=5000, help="default 5000")
+    steps = parser.parse_args().steps
+    if steps < 10 * STAGES:
+        parser.error(f"--steps must be at least {10 * STAGES}, but is {steps}")
+    simgpu.install(DEVICES)
+    torch.manual_seed(0)
+    warnings.filterwarnings("ignore", message=".*(is left out|makes BatchNorm normalise)")
+    gc.disable()
+    trouble, rows = Trouble(), []
+    print("simulated devices\n  step  device bytes  host MiB  threads")
+    for step, device, host, threads in soak(steps, trouble):
+        print(f"{step:6}  {device:12,}  {host / MIB:8.1f}  {threads:7}", flush=True)
+        rows.append((device, host, threads))
+    print("injected:", ", ".join(f"{n} x {event}" for event, n in sorted(trouble.struck.items())))
+    missed = False
+    slacks = {"device memory": 0, "host memory": HOST_SLACK, "threads": 0}
+    for (name, slack), column in zip(slacks.items(), zip(*rows, strict=True), strict=True):
+        growth = max(column[1:]) - column[1]  # the first fifth of the run fills the caches
+        missed |= growth > slack
+        verdict = "MISSED" if growth > slack else "met"
+        print(f"{name} grew by {growth:,} (at most {slack:,}): {verdict}")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
