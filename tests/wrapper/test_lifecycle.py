@@ -194,8 +194,8 @@ def test_the_callers_streams_are_used_without_races(sim, route, cap, side):
         seen.add(torch.accelerator.current_stream(x.device))
         return self.net(x)
 
-    net, twin = twins(Around(body))
-    model = sim.wrap(net, loss_fn=nn.CrossEntropyLoss(), max_micro_batch=cap)
+    net, twin = twins(mlp())
+    model = sim.wrap(Around(body, net), loss_fn=nn.CrossEntropyLoss(), max_micro_batch=cap)
     usual = [torch.accelerator.current_stream(k) for k in (0, 1)]
     streams = [torch.Stream(sim.device(k)) if k in side else usual[k] for k in (0, 1)]
     streams[0].wait_stream(usual[0])

@@ -66,8 +66,10 @@ def test_a_padded_mean_runs_inside_the_replicas(rig, route):
         return tokens(output, labels)
 
     model = rig.wrap(mlp(), loss_fn=loss_fn)
-    train(model, route, rand(48, 7, 6), target=padded_labels().repeat(3, 1))
-    assert {36, 12} <= sizes and 48 not in sizes
+    for _ in range(3):  # the third call has no probe
+        sizes.clear()
+        train(model, route, rand(16, 7, 6), target=padded_labels())
+    assert sizes == {12, 4}
 
 
 @both_routes

@@ -36,6 +36,15 @@ def test_a_mean_over_objects_that_many_samples_lack(rig, route, loss_fn, rows):
     check_loss(rig, route, loss_fn, with_objects(rows))
 
 
+@pytest.mark.parametrize("loss_fn", [over_objects, focal])
+def test_the_modules_own_mean_over_objects_is_not_taken_for_a_sum(rig, loss_fn):
+    net, twin = twins(Around(lambda self, x, y: loss_fn(self.net(x), y)))
+    x, y = with_objects(slice(6, None))
+    with pytest.warns(UserWarning, match="loss_count"):
+        losses = rig.wrap(net)(x, y)
+    same(losses, torch.stack([twin(x[:8], y[:8]), twin(x[8:], y[8:])]))
+
+
 @both_routes
 @pytest.mark.parametrize("loss_fn", [over_objects, focal])
 def test_a_first_batch_with_no_objects(rig, route, loss_fn):
@@ -105,6 +114,16 @@ def test_checks_grow_rare(rig):
         model(x)
         probed.append(sorted(passes) != [10, 30])
     assert sum(probed[:10]) >= 2 and sum(probed[10:]) <= 2
+
+
+def test_a_name_that_changes_with_each_batch_does_not_bring_a_probe_each_time(sim):
+    passes = []
+    model = sim.wrap(Around(lambda self, x, name: passes.append(len(x)) or self.net(x).mean()))
+    for call in range(60):
+        if call == 40:
+            passes.clear()
+        model(rand(40, 6), f"batch{call}.npz")
+    assert len(passes) < 2 * (2 * 20)
 
 
 class Mode(enum.Enum):
