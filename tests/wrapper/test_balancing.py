@@ -96,7 +96,7 @@ def test_shares_turn_it_off(sim):
 
 @both_routes
 def test_the_report_shows_share_speed_idle_time_and_memory(sim, route):
-    slow_down(50, 150)
+    slow_down(200, 600)  # one step is read, so a stall of the host must be small beside it
     simgpu.configure(1, name="Old card")
     model = balanced(sim, shares=(1, 1))
     assert "No call yet" in model.report() and "Old card" in model.report()
