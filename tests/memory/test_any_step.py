@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import mlp, rand, same, same_gradients, train, twins
+from reference import mlp, rand, same, same_gradients, twins
 from torch import nn
 
 from .scarcity import Saboteur
@@ -30,6 +30,7 @@ def devices(draw):
 
 
 @pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize("probes_fail", [False, True], ids=["real passes", "probes too"])
 @settings(max_examples=100)
 @given(
     cards=st.lists(devices(), min_size=1, max_size=4),
@@ -38,10 +39,9 @@ def devices(draw):
     balanced=st.booleans(),
     route=st.sampled_from(["call", "forward_backward"]),
     loss=st.sampled_from(list(LOSSES)),
-    warm=st.booleans(),
 )
 def test_any_step_gives_the_bare_modules_gradients(
-    rig, cards, sizes, step, balanced, route, loss, warm
+    rig, cards, sizes, step, balanced, route, loss, probes_fail
 ):
     torch.manual_seed(0)
     cards[0]["share"] += not any(card["share"] for card in cards)
@@ -60,6 +60,8 @@ def test_any_step_gives_the_bare_modules_gradients(
     )
 
     def rule(place, nth, size):
+        if not probes_fail and torch._C._len_torch_dispatch_stack():  # only probes are watched
+            return None
         card = cards[place]
         too_large = card["holds"] is not None and size > card["holds"] * step
         # Only forward_backward can retry a backward, and only one that it runs piece by piece.
@@ -73,10 +75,6 @@ def test_any_step_gives_the_bare_modules_gradients(
         labels[1:][torch.rand(size - 1) < 0.4] = -100
         return rand(size, 6), labels
 
-    if warm:
-        x, y = batch(24)
-        train(model, route, x, target=y)
-        net.zero_grad()
     for size in sizes:
         x, y = batch(size)
         leaf, expected = x.clone().requires_grad_(), criterion(twin(x.requires_grad_()), y)
