@@ -77,7 +77,7 @@ def _find(namespace: ModuleType, source: str, name: str) -> Any:
 def _checked(made: Any, name: str) -> Loaded:
     parts = list(made) if isinstance(made, tuple | list) else [made]
     if 1 <= len(parts) <= 3 and isinstance(parts[0], nn.Module):
-        module, batch, loss_fn = [*parts, None, None][:3]
+        module, (batch, loss_fn) = parts[0], [*parts, None, None][1:3]
         is_loss = loss_fn is None or (callable(loss_fn) and not isinstance(loss_fn, type))
         if is_loss and not callable(batch):
             bare = module.module if isinstance(module, nn.DataParallel) else module

@@ -18,10 +18,12 @@ from balancedp.hardware.memory import free_memory
 from balancedp.hardware.timer import Timer
 from balancedp.parallel import BalancedDataParallel
 from balancedp.transport.copies import send
+from balancedp.transport.parcel import BUCKET_BYTES
 
 _POINTS = 7  # on a curve, each with half the samples of the next
 _ENOUGH = 3.0  # seconds of timed steps, after which a point needs no more
-_LEAST_COPY, _MOST_COPY, _LONG_COPY = 1 << 18, 1 << 26, 0.02  # bytes, bytes, seconds
+_LEAST_COPY = 1 << 18  # bytes
+_LONG_COPY = 0.02  # seconds
 
 
 class Runner:
@@ -149,17 +151,19 @@ def _point(steps: Sequence[Step], place: int, upload: float) -> Point:
 
 
 def _link_speed(source: torch.device, target: torch.device) -> float | None:
-    """Bytes a second, in copies that grow until their start-up no longer counts."""
-    most = min(_MOST_COPY, free_memory(source) / 4, free_memory(target) / 4)
+    """Bytes a second, in copies that grow to the size that the wrapper sends."""
+    most = min(BUCKET_BYTES, free_memory(source) / 4, free_memory(target) / 4)
     if source == target or most < 1024:
         return None
     size = int(min(_LEAST_COPY, most))
     while True:
-        load = torch.zeros(size, dtype=torch.uint8, device=source)
+        load = torch.empty(size, dtype=torch.uint8, device=source)
+        if source == CPU:
+            load.zero_()  # pages that were never written are quicker to read
         seconds = min(_time_copy(load, target) for _ in range(3))
-        if seconds >= _LONG_COPY or 4 * size > most:
+        if seconds >= _LONG_COPY or 8 * size > most:
             return size / max(seconds, 1e-9)
-        size *= 4
+        size *= 8
 
 
 def _time_copy(load: torch.Tensor, target: torch.device) -> float:

@@ -2,9 +2,11 @@
 
 import textwrap
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
@@ -14,8 +16,13 @@ from balancedp.cli.profile.results import Contender, Profile
 
 # Told apart with any colour vision. Red is kept for idle time.
 _COLOURS = ("#0072b2", "#009e73", "#7b52ab", "#946200", "#2b8ca3", "#5c6b00", "#a8508a", "#333333")
-_IDLE = {"facecolor": "#fde3df", "edgecolor": "#e0756a", "hatch": "////", "linewidth": 0}
-_COPIES = {"facecolor": "#c4c8cc", "linewidth": 0}
+_IDLE: dict[str, Any] = {
+    "facecolor": "#fde3df",
+    "edgecolor": "#e0756a",
+    "hatch": "////",
+    "linewidth": 0,
+}
+_COPIES: dict[str, Any] = {"facecolor": "#c4c8cc", "linewidth": 0}
 _WIDE_ENOUGH = 0.14  # of the axis, for a label inside a bar
 
 
@@ -33,9 +40,8 @@ def figure(profile: Profile, title: str | None = None) -> Figure:
         f"{profile.measured_on}"
     )
     height = max(4.4, 2.7 + 0.66 * len(profile.devices))
-    sheet = Figure(figsize=(11.5, height), layout="constrained")
+    sheet = Figure(figsize=(11.5, height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.1))
     sheet.suptitle(textwrap.fill(title, 110), fontweight="bold", parse_math=False)
-    sheet.get_layout_engine().set(h_pad=0.08, w_pad=0.1)  # type: ignore[union-attr, call-arg]
     contenders = [each for each in (profile.equal, profile.best) if each is not None]
     grid = sheet.add_gridspec(len(contenders), 2, width_ratios=(2, 3), wspace=0.05)
     _draw_curves(sheet.add_subplot(grid[:, 0]), profile)
@@ -46,8 +52,8 @@ def figure(profile: Profile, title: str | None = None) -> Figure:
     axes.set_xlabel("milliseconds into the step")
     key = [
         Patch(label="computing (one colour for each device)", facecolor=_COLOURS[0]),
-        Patch(label="idle", **_IDLE),  # type: ignore[arg-type]
-        Patch(label="copies and reduction", **_COPIES),  # type: ignore[arg-type]
+        Patch(label="idle", **_IDLE),
+        Patch(label="copies and reduction", **_COPIES),
     ]
     sheet.legend(handles=key, loc="outside lower right", ncols=3, frameon=False)
     return sheet

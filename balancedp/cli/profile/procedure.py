@@ -11,13 +11,14 @@ from balancedp.cli.profile.failures import explained
 from balancedp.cli.profile.measuring import Runner, ladder, measure_device, typical
 from balancedp.cli.profile.predicting import Forecast
 from balancedp.cli.profile.request import Request
-from balancedp.cli.profile.results import Contender, Device, Profile, Step
+from balancedp.cli.profile.results import Contender, Device, Profile, Step, labels_of
 from balancedp.cli.profile.workload import Workload, prepared
 from balancedp.cli.progress import Progress
 from balancedp.hardware.devices import CPU, all_accelerators, parse_device
 from balancedp.planning.plan import Plan, Sizes
 
 _WARM_UP = 2  # steps, for the probes and for autotuning
+_FAR_OFF = 0.15  # of a measured step
 
 
 def take_profile(request: Request) -> Profile:
@@ -29,6 +30,12 @@ def take_profile(request: Request) -> Profile:
             warnings.simplefilter("always", UserWarning)
             best, equal, alone = _compare(workload, devices, measured, request.steps)
     notes = [*_notes(request, devices, measured), *(str(each.message) for each in caught)]
+    error = max(abs(c.predicted / c.step.seconds - 1) for c in (best, equal, alone) if c)
+    if error > _FAR_OFF:
+        notes.append(
+            f"A prediction is {error:.0%} off. Other work on the machine does that, and so do "
+            "devices that wait for Python or slow each other down. Trust the measured figures."
+        )
     return Profile(
         model=request.model,
         parameters=sum(weight.numel() for weight in workload.module.parameters()),
@@ -85,7 +92,9 @@ def _compare(
             lone = _in_place(step, fastest, len(devices))
         else:
             lone = timed[only]
-    alone = Contender(f"{devices[fastest]} alone", forecast.alone(fastest), lone, fastest)
+    alone = Contender(
+        f"{labels_of(measured)[fastest]} alone", forecast.alone(fastest), lone, fastest
+    )
     if len(devices) == 1:
         return alone, None, None
     winner = alone if best is None else Contender("balanced", forecast.seconds(best), timed[best])

@@ -1,8 +1,11 @@
 """What a profile holds. Times are in seconds, and sizes of memory in bytes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from balancedp.planning.plan import Grain, Plan
+
+_CLEAR_LOSS = 0.97  # a smaller loss may be noise
 
 
 @dataclass(frozen=True)
@@ -75,16 +78,26 @@ class Profile:
 
     @property
     def labels(self) -> list[str]:
-        """The devices' short names; those that repeat get their positions."""
-        ids = [device.id for device in self.devices]
-        return [f"{id} #{place}" if ids.count(id) > 1 else id for place, id in enumerate(ids)]
+        return labels_of(self.devices)
 
     @property
     def rivals(self) -> list[Contender]:
         return [rival for rival in (self.equal, self.alone) if rival is not None]
+
+    @property
+    def advised(self) -> Contender:
+        """The predicted best, unless the measurement is clearly against it."""
+        quickest = min([self.best, *self.rivals], key=lambda each: each.step.seconds)
+        return quickest if self.measured_gain(quickest) < _CLEAR_LOSS else self.best
 
     def predicted_gain(self, rival: Contender) -> float:
         return rival.predicted / self.best.predicted
 
     def measured_gain(self, rival: Contender) -> float:
         return rival.step.seconds / self.best.step.seconds
+
+
+def labels_of(devices: Sequence[Device]) -> list[str]:
+    """Short names; those that repeat get their positions."""
+    ids = [device.id for device in devices]
+    return [f"{name} #{place}" if ids.count(name) > 1 else name for place, name in enumerate(ids)]

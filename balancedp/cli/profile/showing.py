@@ -31,12 +31,12 @@ def show(profile: Profile) -> None:
     print_line(f"\nTo use it, with {names}:\n")
     print_line("from balancedp import BalancedDataParallel")
     print_line(constructor(profile))
-    if profile.best.only is None:
+    if profile.advised.only is None:
         print_line("\nWithout shares=, the wrapper finds the split itself, and follows changes.")
 
 
 def constructor(profile: Profile) -> str:
-    best, ids = profile.best, [device.id for device in profile.devices]
+    best, ids = profile.advised, [device.id for device in profile.devices]
     ids = ids if best.only is None else [ids[best.only]]
     arguments = [f'net.to("{ids[0]}")', f"device_ids={json.dumps(ids)}"]
     if profile.loss == "given":
@@ -68,6 +68,7 @@ def as_json(profile: Profile) -> dict[str, object]:
         "alone": profile.alone and _contender_json(profile.alone),
         "gain_over_equal": gain(profile.equal),
         "gain_over_alone": gain(profile.alone),
+        "advised": _contender_json(profile.advised),
         "constructor": constructor(profile),
         "notes": profile.notes,
     }
@@ -159,8 +160,9 @@ def _verdict(profile: Profile) -> list[str]:
         lines.append(
             f"Gain over {rival.name}: predicted {predicted:.2f}x, measured {measured:.2f}x"
         )
-        if measured < 0.98:
-            lines[-1] += f"; that is a loss, so prefer {rival.name}"
+    if (advised := profile.advised) is not best:
+        split = " + ".join(map(str, advised.step.plan.sizes))
+        lines.append(f"Advised instead: {split} ({advised.name}), which measured faster")
     return lines
 
 

@@ -124,6 +124,9 @@ def _read(loaded: Loaded, batch: Any) -> Batch:
         example.read(Reader(devices=1, dim=0))
     if not example.size:
         raise CommandError(f"the example batch has no tensor with samples in it. {advice}")
+    if example.reading.doubt is not None:
+        lengths = sorted({len(tensor) for tensor in tensors_in(example.leaves) if tensor.dim()})
+        raise CommandError(f"the example batch has tensors of lengths {lengths}. {advice}")
     return example
 
 
