@@ -1,0 +1,71 @@
+"""The prediction, on made-up curves."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from balancedp.cli.profile.measuring import ladder
+from balancedp.cli.profile.predicting import Forecast
+from balancedp.cli.profile.results import Point
+from balancedp.planning.plan import Grain
+
+
+def curve(seconds, total, before=0.0, after=0.0, host=0.0):
+    return [Point(n, 1, seconds(n), before, after, host) for n in sorted(ladder(total))]
+
+
+def test_a_step_is_copies_then_the_latest_device_then_the_reduction():
+    curves = [
+        curve(lambda n: 1 + n, 64, after=0.25, host=0.125),
+        curve(lambda n: 2 * n, 64, before=3, after=4, host=0.125),
+        curve(lambda n: 4 * n, 64, before=5, after=6, host=0.125),
+    ]
+    forecast = Forecast(curves, 64, Grain())
+    assert forecast.seconds((50, 10, 4)) == 3 + 5 + 51 + 0.25 + 4 + 6 + 0.125
+    assert forecast.seconds((10, 50, 4)) == 3 + 100 + 0.25 + 4 + 6 + 0.125
+    assert forecast.seconds((40, 0, 24)) == 5 + 96 + 0.25 + 6 + 0.125
+    assert forecast.alone(1) == 128 + 0.25 + 0.125
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.tuples(st.floats(0, 10), st.floats(1, 5), st.floats(0, 3), st.integers(0, 8)),
+        min_size=2,
+        max_size=3,
+    )
+)
+def test_the_best_split_is_close_to_brute_force(cards):
+    """A card takes as long for fewer samples than `full`, so its curve is no line."""
+    total = 32
+    curves = [
+        curve(lambda n, a=fixed, b=each, c=full: a + b * max(n, c), total, toll * (k > 0), toll)
+        for k, (fixed, each, toll, full) in enumerate(cards)
+    ]
+    forecast = Forecast(curves, total, Grain())
+    heads = itertools.product(range(total + 1), repeat=len(cards) - 1)
+    least = min(
+        forecast.seconds((*head, total - sum(head))) for head in heads if sum(head) <= total
+    )
+    best = forecast.best()
+    assert best is None or sum(best) == total
+    chosen = forecast.alone(forecast.fastest()) if best is None else forecast.seconds(best)
+    assert chosen <= 1.05 * least
+
+
+def test_a_device_that_costs_more_than_it_gives_is_left_out():
+    home, good = curve(lambda n: n, 64), curve(lambda n: n, 64, 1, 1)
+    costly = curve(lambda n: 4 * n, 64, 10, 10)
+    assert Forecast([home, costly, good], 64, Grain()).best() == (32, 0, 32)
+    assert Forecast([home, costly], 64, Grain()).best() is None
+
+
+@pytest.mark.parametrize(
+    ("total", "smallest", "serving", "sizes"),
+    [(10, 1, "111", (4, 4, 2)), (10, 1, "101", (5, 0, 5)), (7, 2, "111", (3, 2, 2))],
+)
+def test_equal_shards_are_stocks_where_those_can_run(total, smallest, serving, sizes):
+    curves = [curve(lambda n: n, total) if flag == "1" else [] for flag in serving]
+    assert Forecast(curves, total, Grain(smallest=smallest)).equal() == sizes
