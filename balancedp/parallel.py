@@ -14,6 +14,7 @@ from balancedp.engine.settings import LossCount, Settings
 from balancedp.engine.verify import Verdict
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
+from balancedp.transport.copies import send
 
 M = TypeVar("M", bound=nn.Module)
 _BYPASSED = ("scatter", "replicate", "parallel_apply", "gather")
@@ -119,7 +120,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         _check_scaling(scaler, loss_scale)
 
         def scale(loss: Tensor) -> Tensor:
-            factor = loss_scale.to(loss.device) if isinstance(loss_scale, Tensor) else loss_scale
+            factor = send(loss_scale, loss.device) if isinstance(loss_scale, Tensor) else loss_scale
             return loss * factor if scaler is None else scaler.scale(loss * factor)
 
         return self._running().run(self.module, args, kwargs, scale)

@@ -102,12 +102,16 @@ class Inference:
             return Rule(Join.COUPLED)  # such as the similarities of all pairs
         if dims:
             usual = [d for d in dims if d == self._dim % len(union)]
-            return Rule(Join.ALONG, (growing or usual or dims)[0])
+            dim = (growing or usual or dims)[0]
+            rows = {
+                s[dim] / t.size for s, t in zip((first, second, union), self._trials, strict=True)
+            }
+            return Rule(Join.ALONG, dim, rows=rows.pop() if len(rows) == 1 else 0)
         if not first == second == union:
             return Rule(Join.COUPLED)
         stated = for_output(self._reduction, path)
         if stated == "sum":
-            return Rule(Join.SUM)
+            return Rule(Join.SUM, stated=True)
         rule = self._scalar_rule(path, values)
         if stated != "mean":
             return rule
@@ -138,6 +142,8 @@ class Inference:
                 return Rule(Join.CONSTANT if scale else Join.ZERO)
             counts = values[2].dtype != torch.bool and torch.equal(first + second, union)
             return Rule(Join.SUM if counts else Join.COUPLED)
+        if origins[2].curved:
+            return Rule(Join.COUPLED)
         if has_user_count and (blank or is_mean(Count.USER)):
             return Rule(Join.MEAN, count=Count.USER)
         if len(labels) == 1 and labels[0].mean and not mixed and (blank or is_mean(Count.LABELS)):
@@ -169,15 +175,33 @@ class Inference:
         return not all(close(a, u, 1e-7) and close(b, u, 1e-7) for a, b, u in columns)
 
 
+def has_sums(rules: Rules) -> bool:
+    return any(rule.join is Join.SUM and not rule.stated for rule in rules.values())
+
+
+def confirm_sums(rules: Rules, twice: Rules) -> Rules:
+    """`twice` comes from the same samples twice over, on which a true sum doubles."""
+    refuted = [
+        path
+        for path, rule in rules.items()
+        if rule.join is Join.SUM and twice.get(path, rule).join not in (Join.SUM, Join.ZERO)
+    ]
+    return {**rules, **dict.fromkeys(refuted, Rule(Join.COUPLED))}
+
+
 def merge(old: Rules, new: Rules) -> Rules:
-    """What two batches show together. One proof that an output is coupled is enough."""
-    merged = dict(old)
-    for path, rule in new.items():
-        known = old.get(path)
-        if known is None or known.join is Join.UNCLEAR:
-            merged[path] = rule
-        elif known.join is Join.COUPLED or rule.join in (Join.UNCLEAR, Join.ZERO):
-            continue
-        elif not (known.join is rule.join is Join.MEAN and rule.guards and not known.guards):
-            merged[path] = rule
-    return merged
+    """What two batches show together."""
+    return {**old, **{p: _merged(old[p], rule) if p in old else rule for p, rule in new.items()}}
+
+
+def _merged(old: Rule, new: Rule) -> Rule:
+    if old.join is Join.UNCLEAR or (old.join is Join.ZERO and new.join is not Join.UNCLEAR):
+        return new
+    if new.join in (Join.UNCLEAR, Join.ZERO) or old.join is Join.COUPLED:
+        return old
+    if old.join is not new.join:
+        return Rule(Join.COUPLED)
+    if old.join is Join.ALONG:
+        return new if old.rows == new.rows or old.dim != new.dim else replace(new, rows=0)
+    # Where denominators are in proportion, they all fit. The batch that told them apart counts.
+    return old if (new.guards and not old.guards) or new.count is Count.USER else new

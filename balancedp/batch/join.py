@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from balancedp.batch.rules import Count, Join, Piece, Rule, Rules, SurpriseError, output_name
 from balancedp.batch.tally import nonzero
-from balancedp.batch.tree import Path, parts, remake, tensors_in, with_tensors
+from balancedp.batch.tree import Path, is_cache, parts, remake, tensors_in, with_tensors
 from balancedp.reduce import weighted_sum
 
 
@@ -42,7 +42,10 @@ class Joiner:
             return first
         tables = [each for each in contents if each is not None]
         if len(tables) == len(values) and all(t.keys() == tables[0].keys() for t in tables):
-            joined = {key: self._visit((*path, key), [t[key] for t in tables]) for key in tables[0]}
+            inner = replace(self, entries=1) if is_cache(first) else self
+            joined = {
+                key: inner._visit((*path, key), [t[key] for t in tables]) for key in tables[0]
+            }
             return remake(first, joined)
         if not self.as_stock:
             raise SurpriseError(path)
@@ -56,7 +59,7 @@ class Joiner:
         if rule is not None and rule.join is Join.ALONG:
             if len(values) == 1:
                 return self.fetch(values)[0]
-            if values[0].dim() > rule.dim:
+            if self._has_rows(values, rule):
                 return _concatenate(path, self._fetch_alike(values), rule.dim)
         alike = all(value.shape == values[0].shape for value in values)
         if rule is not None and rule.settled and alike:
@@ -69,6 +72,14 @@ class Joiner:
             raise SurpriseError(path)
         fetched = self._fetch_alike(values)
         return fetched[0] if len(fetched) == self.entries == 1 else self._stack(path, fetched)
+
+    def _has_rows(self, values: list[Tensor], rule: Rule) -> bool:
+        if any(value.dim() <= rule.dim for value in values):
+            return False
+        pairs = zip(values, self.pieces, strict=True)
+        return not rule.rows or all(
+            v.shape[rule.dim] == round(p.size * rule.rows) for v, p in pairs
+        )
 
     def _scalar(self, path: Path, values: list[Tensor], rule: Rule) -> Tensor:
         if rule.join is Join.MEAN:

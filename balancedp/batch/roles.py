@@ -71,11 +71,13 @@ class Reader:
         items = [k for k in lengths if roles[k].kind is Kind.ITEMS]
         divisors = [k for k, n in lengths.items() if n and lengths[first] % n == 0]
         anchor = items[0] if items else min(divisors, key=lengths.__getitem__, default=first)
-        size = lengths[anchor] if lengths[first] else 0
+        size = lengths[anchor] if all(lengths.values()) else 0
         doubt = None
         for k, length in lengths.items():
             if not size or length == size or (k not in items and length % size == 0):
-                roles[k] = Role(roles[k].kind, roles[k].dim, length // max(size, 1))
+                roles[k] = (
+                    Role(roles[k].kind, roles[k].dim, length // size) if size else Role(Kind.SHARED)
+                )
                 continue
             problem = (
                 f"argument {names[k]!r} has length {length}, but the batch has {size} samples "
@@ -113,9 +115,15 @@ class Reader:
             strided = isinstance(leaves[k], Tensor) and leaves[k].layout == torch.strided
             return strided and lengths[k] == devices > 1 and not leaves[k].stride(roles[k].dim)
 
+        # Beside a batch, an empty tensor is a placeholder, such as a memory not yet filled.
+        if any(length > 1 or (length and k in cut) for k, length in lengths.items()):
+            for k in [k for k, length in lengths.items() if not length and k not in stated]:
+                roles[k] = Role(Kind.SHARED)
+                del lengths[k]
+
         def rank(k: int) -> tuple[bool, ...]:
             if k in stated or k in cut:
-                return False, roles[k].kind is not Kind.ITEMS, k not in stated, lengths[k] == 1
+                return False, roles[k].kind is not Kind.ITEMS, k not in stated, lengths[k] <= 1
             return True, k in past, expanded(k), lengths[k] == 1
 
         first = min(lengths, key=rank)

@@ -38,6 +38,8 @@ class Rule:
     count: Count = Count.SAMPLES
     # It mixes denominators, so it holds only on batches where these are in proportion.
     guards: frozenset[Count] = frozenset()
+    rows: float = 0  # along `dim` for each sample; 0 where it varies
+    stated: bool = False
 
     @property
     def settled(self) -> bool:
@@ -61,6 +63,7 @@ class Piece:
     value: Any
     labels: dict[Path, list[Tensor]] = field(default_factory=dict)
     user_counts: dict[Path, float] = field(default_factory=dict)
+    foreign: bool = False  # loss_fn used a trainable tensor that is no part of a replica
 
 
 class SurpriseError(Exception):

@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from balancedp.batch.roles import Kind, Reader, Reading, Role, Stated
+from balancedp.batch.traits import trait
 from balancedp.batch.tree import Path, dotted, is_cache, parts, tensors_in, transform, walk
 
 BatchDims = Mapping[str | int, Stated]
 Leaves = list[Any]
+Span = tuple[int, int]  # the first sample, and how many
 
 
 def positional_names(forward: Callable[..., Any]) -> list[str]:
@@ -73,9 +75,10 @@ class Batch:
         return frozenset(
             (name, role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
             if isinstance(leaf, Tensor)
-            else (name, leaf)
+            else (name, trait(leaf))
             for path, name, leaf, role in entries
-            if isinstance(leaf, Tensor) or (len(path) == 1 and isinstance(leaf, bool | str | None))
+            # What a list holds is data, such as file names.
+            if isinstance(leaf, Tensor) or not any(isinstance(key, int) for key in path[1:])
         )
 
     def sample_shape(self) -> tuple[float, ...]:
@@ -127,10 +130,16 @@ class Batch:
 
     def pick(self, starts: Sequence[int], size: int) -> Leaves:
         """`size` samples from each of `starts`, as one piece."""
-        columns = zip(*(self.shard(0, start, size) for start in starts), strict=True)
+        return self.select([(start, size) for start in starts])
+
+    def select(self, spans: Sequence[Span], only: str | None = None) -> Leaves:
+        """These samples as one piece. With `only`, the other arguments' leaves are None."""
+        columns = zip(*(self.shard(0, *span) for span in spans), strict=True)
         picked: Leaves = []
-        for column, role in zip(columns, self.reading.roles, strict=True):
-            if role.kind is Kind.CUT:
+        for path, column, role in zip(self._paths, columns, self.reading.roles, strict=True):
+            if only not in (None, path[0]):
+                picked.append(None)
+            elif role.kind is Kind.CUT:
                 picked.append(torch.cat(column, role.dim))
             elif role.kind is Kind.ITEMS:
                 picked.append(type(column[0])(item for items in column for item in items))
@@ -140,8 +149,9 @@ class Batch:
 
     def arguments(self, leaves: Leaves) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call's `args` and `kwargs`, with other leaves."""
-        supply = iter(leaves)
-        built = transform(self._template, lambda *_: next(supply), whole=self._whole)
+        supply, built = iter(leaves), dict(self._template)
+        if leaves is not self.leaves:
+            built = transform(built, lambda *_: next(supply), whole=self._whole)
         args = tuple(built.pop(position) for position in range(self._count))
         return args, built
 

@@ -1,5 +1,6 @@
 """Finds the denominators of the cross-entropy and NLL losses behind a scalar."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 _PARAMETERS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
+_LINEAR = frozenset(
+    "add radd iadd sub rsub isub neg sum mean stack cat clone copy detach get getitem setitem "  # noqa: SIM905
+    "to type type_as float double half bfloat16 cpu cuda contiguous view view_as reshape flatten "
+    "squeeze unsqueeze expand repeat unbind nan_to_num zeros_like new_zeros dot".split()
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +32,11 @@ class Origin:
 
     labels: tuple[Labels, ...] = ()
     others: tuple[Tensor, ...] = ()  # only a careful tally keeps them
+    curved: bool = False  # a mean went through something that is not linear, as in a perplexity
 
     def __add__(self, other: "Origin") -> "Origin":
-        return Origin(tuple(dict.fromkeys(self.labels + other.labels)), self.others + other.others)
+        labels = tuple(dict.fromkeys(self.labels + other.labels))
+        return Origin(labels, self.others + other.others, self.curved or other.curved)
 
 
 class Tally(TorchFunctionMode):
@@ -76,10 +84,21 @@ class Tally(TorchFunctionMode):
                 origin += self.origin(tensor)
             elif self._careful:
                 origin += Origin(others=(tensor.detach().clone(),))
+        if self._careful and any(each.mean for each in origin.labels):
+            origin += Origin(curved=not self._is_linear(func, args))
         result = func(*args, **kwargs)
         for tensor in _tensors((args[0] if func is Tensor.__setitem__ else result,)):
             self._origins[id(tensor)] = tensor, origin
         return result
+
+    def _is_linear(self, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+        name = getattr(func, "__name__", "").strip("_")
+        followed = [id(arg) in self._origins for arg in args[:2]]
+        if name in ("mul", "rmul", "imul", "multiply"):
+            return followed != [True, True]
+        if name in ("div", "truediv", "idiv", "itruediv", "divide", "true_divide"):
+            return followed[1:] != [True]
+        return name in _LINEAR
 
     def _count(self, func: Callable[..., Tensor], call: dict[str, Any]) -> Tensor:
         scores, target, weight = call["input"], call["target"], call.get("weight")
@@ -90,20 +109,33 @@ class Tally(TorchFunctionMode):
         if self._careful:
             _check_range(scores, target[target != ignored])
         mean = reduction == "mean"
-        result = func(**{**call, "reduction": "none" if mean else reduction})
-
         key = id(target), id(weight), ignored, mean
         if key not in self._labels:
             kept = target != ignored
-            terms = kept if weight is None else weight[target.long() * kept] * kept
-            dtype = torch.promote_types(result.dtype, torch.float32)
+            terms = kept if weight is None else weight.detach()[target.long() * kept] * kept
+            dtype = torch.promote_types(scores.dtype, torch.float32)
             self._labels[key] = (target, weight), Labels(terms.sum(dtype=dtype), mean)
         labels = self._labels[key][1]
+        empty = labels.count == 0
+        if mean and weight is not None and scores.requires_grad and torch.is_grad_enabled():
+            # Labels that are not ignored but weigh nothing get a gradient of 0 / 0.
+            call["input"] = scores.view_as(scores)
+            call["input"].register_hook(lambda grad: grad.masked_fill(empty, 0))
+        result = func(**{**call, "reduction": reduction})
         if mean:
-            total = result.sum(dtype=labels.count.dtype)
-            result = (total / nonzero(labels.count)).to(result.dtype)
-        self._origins[id(result)] = result, Origin((labels,))
+            with _unseen_by_checkpoints():
+                result = result.masked_fill(empty, 0)
+        # Smoothing gives such labels a loss after all, which no count can carry.
+        lost = self._careful and call.get("label_smoothing") and weight is not None
+        self._origins[id(result)] = result, Origin((labels,), (), bool(lost and not weight.all()))
         return result
+
+
+def _unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """A checkpoint recomputes without the tally, and must save the same tensors both times."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
 
 
 def nonzero(count: Tensor, instead: float = 1.0) -> Tensor:

@@ -1,5 +1,6 @@
 """Walks and rebuilds nested arguments and results."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import UserDict
@@ -18,7 +19,6 @@ def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
     """A container's contents by key, or None for a leaf.
 
     In a `result`, any collection of tuples of tensors is a container too, as in nn.DataParallel.
-    transformers' caches rely on that.
     """
     if isinstance(value, _ATOMS):
         return None
@@ -29,7 +29,11 @@ def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if (result or is_cache(value)) and isinstance(value, Iterable) and isinstance(value, Sized):
+    if is_cache(value):
+        fields = {k: v for k, v in vars(value).items() if not isinstance(v, torch.device)}
+        filled = any(tensor.dim() for tensor in tensors_in(list(fields.values())))
+        return dict(fields.items()) if filled or result else None
+    if result and isinstance(value, Iterable) and isinstance(value, Sized):
         if hasattr(value, "__array__"):
             return None
         contents = list(value)
@@ -39,7 +43,7 @@ def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
 
 
 def is_cache(value: Any) -> bool:
-    """Whether it is one of transformers' caches of keys and values."""
+    """Whether it is one of transformers' caches of keys and values, or a layer of one."""
     return hasattr(type(value), "get_seq_length")
 
 
@@ -49,10 +53,8 @@ def remake(template: Any, contents: dict[Any, Any]) -> Any:
     if kind is dict:
         return contents
     if isinstance(template, dict | UserDict):
-        duplicate = copy.copy(template)
-        for key, item in contents.items():
-            duplicate[key] = item
-        return duplicate
+        with contextlib.suppress(TypeError):  # it may be read-only
+            return _refilled(template, contents)
     if isinstance(template, Mapping):
         try:
             return kind(contents)
@@ -65,7 +67,25 @@ def remake(template: Any, contents: dict[Any, Any]) -> Any:
         for name, item in contents.items():
             object.__setattr__(record, name, item)  # it may be frozen
         return record
+    if is_cache(template):
+        record, tensors = copy.copy(template), tensors_in(contents)
+        places = [name for name, item in vars(record).items() if isinstance(item, torch.device)]
+        vars(record).update(contents, **{name: t.device for name in places for t in tensors[-1:]})
+        return record
     return kind(list(contents.values()))
+
+
+def _refilled(template: Any, contents: dict[Any, Any]) -> Any:
+    """Many of these dicts show their items as attributes too."""
+    duplicate = copy.copy(template)
+    attributes = getattr(template, "__dict__", {})
+    if attributes is template:
+        duplicate.__dict__ = duplicate
+    for key, item in contents.items():
+        duplicate[key] = item
+        if key in attributes and attributes[key] is template[key]:
+            vars(duplicate)[key] = item
+    return duplicate
 
 
 def walk(

@@ -19,7 +19,7 @@ def attach_weights(
     """One node serves most weights, which costs less and lets the reduction work in buckets."""
     trainable = [k for k, weight in enumerate(originals) if weight.requires_grad]
     # If a pass does not use one of these, backward must not visit it: a hook would get None.
-    apart = [k for k in trainable if originals[k]._backward_hooks or not originals[k].is_leaf]
+    apart = [k for k in trainable if _notices_a_visit(originals[k])]
     groups = [sorted(set(trainable) - set(apart)), *([k] for k in apart)]
     weights = [list(shard.weights) for shard in shards]
     for group in filter(None, groups):
@@ -30,6 +30,11 @@ def attach_weights(
             for k in group:
                 own[k] = next(tied)
     return [replace(shard, weights=own) for shard, own in zip(shards, weights, strict=True)]
+
+
+def _notices_a_visit(weight: Tensor) -> bool:
+    hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return bool(hooks) or not weight.is_leaf
 
 
 class _Broadcast(torch.autograd.Function):

@@ -15,10 +15,12 @@ from balancedp.engine.direct import can_run_direct, input_versions, run_direct
 from balancedp.engine.fused import NO_GRADIENT, run_fused
 from balancedp.engine.pace import Pace, Stopwatch
 from balancedp.engine.plain import run_plain
+from balancedp.engine.replica import Blueprint
 from balancedp.engine.schedule import Schedule, Scheduler
 from balancedp.engine.step import ReplanError, Step
 from balancedp.engine.study import Knowledge, Study
 from balancedp.engine.task import Goal, StrandedLossError, Task
+from balancedp.engine.updates import snapshot
 from balancedp.engine.workers import Workers
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.pieces import cut_shard
@@ -35,7 +37,7 @@ class Outcome:
 
 
 class _Setback(enum.Enum):
-    DEVICE_MEMORY = enum.auto()  # in a worker
+    REPLAN = enum.auto()  # a worker has asked for it
     SHARED_MEMORY = enum.auto()  # in a copy, the join, the reduction or one backward over all
     STRANDED_LOSS = enum.auto()  # loss_fn holds a tensor on one device
 
@@ -77,7 +79,7 @@ class Call:
             elif setback is _Setback.STRANDED_LOSS:
                 why = "it uses a tensor that is on one device only"
                 self._findings = self._lasting = replace(self._findings, gather=why)
-            elif setback is not _Setback.DEVICE_MEMORY:
+            elif setback is not _Setback.REPLAN:
                 self._reconsider(schedule, *setback)
 
     def _schedule(self) -> Schedule:
@@ -97,6 +99,10 @@ class Call:
         gathered = task.goal is Goal.LOSS and not schedule.recipe.loss_inside
         several = len(step.places) > 1
         fused = not (gathered or self._habits.foreign or (task.synchronised and several))
+        # A gathered loss runs as itself, and so changes its own buffers at once.
+        loss_fn = task.settings.loss_fn
+        stateful = gathered and isinstance(loss_fn, torch.nn.Module)
+        restore = snapshot(Blueprint(loss_fn, None, task.settings.home)) if stateful else None
         try:
             value, finish = (run_fused if task.scale_loss and fused else run_plain)(step)
             if task.goal is Goal.OWN_LOSS:
@@ -108,6 +114,10 @@ class Call:
                 self._final = self._habits.foreign or (gathered and _has_parameters(task))
                 value = self._backward(value)
             finish()
+        except BaseException:
+            if restore is not None:
+                restore()
+            raise
         finally:
             self._final |= step.watch.delivering
         self._final = True
@@ -162,7 +172,7 @@ class Call:
         if self._final:
             return None
         if isinstance(error, ReplanError):
-            return _Setback.DEVICE_MEMORY
+            return _Setback.REPLAN
         if is_out_of_memory(error):
             return _Setback.SHARED_MEMORY
         return _Setback.STRANDED_LOSS if isinstance(error, StrandedLossError) else None

@@ -1,25 +1,21 @@
 """A batch that fits on the only device: the module itself runs it, as in nn.DataParallel."""
 
-from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch import nn
 
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.engine.task import Goal, Task
+from balancedp.engine.updates import snapshot
 from balancedp.engine.workers import blame
 from balancedp.transport.copies import send
-from balancedp.transport.parcel import Parcel
 
 
 def run_direct(task: Task) -> Any:
     """If it fails, the buffers are put back."""
     settings, home = task.settings, task.settings.home
-    restore = _snapshot(task)
+    restore = snapshot(task.blueprint)
     try:
         leaves = task.batch.leaves
-        if not settings.in_place:
+        if not settings.in_place and any(t.device != home for t in tensors_in(leaves)):
             leaves = map_tensors(leaves, lambda tensor: send(tensor, home))
         with task.caller.streams.entered(home), task.ambient():
             value, target = task.forward(task.blueprint.module, leaves)
@@ -46,21 +42,3 @@ def can_run_direct(task: Task) -> bool:
 def input_versions(task: Task) -> list[int]:
     """If a failed pass changed these, it cannot be run again."""
     return [t._version for t in tensors_in(task.batch.leaves) if not t.is_inference()]
-
-
-def _snapshot(task: Task) -> Callable[[], None]:
-    blueprint = task.blueprint
-    state = [t for t in blueprint.state if not nn.parameter.is_lazy(t) and not t.is_meta]
-    state = [t for t in state if t.layout == torch.strided and 0 not in t.stride()]
-    saved = Parcel.pack(state).to(task.settings.home, copy=True)
-
-    def restore() -> None:
-        for module, record in zip(blueprint.modules, blueprint.records, strict=True):
-            if not isinstance(module, torch.jit.ScriptModule):
-                module._buffers.update(record.buffers)
-        with torch.inference_mode():
-            for tensor, old in zip(state, saved.unpack(), strict=True):
-                if tensor.shape == old.shape:
-                    tensor.data.copy_(old)
-
-    return restore

@@ -28,6 +28,7 @@ from balancedp.engine.verify import Verdict, compare, held_still
 from balancedp.engine.workers import CallerState, Workers
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.plan import Grain, Plan
+from balancedp.transport.peers import Routes
 
 _MOST_SIGNATURES = 64
 _OURS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
@@ -43,6 +44,7 @@ class Engine:
         self._known: dict[Hashable, Knowledge] = {}
         self._names: tuple[Any, list[str]] = None, []
         self._warned: set[Hashable] = set()
+        self._routes = Routes()
         self._lock = threading.RLock()
 
     def run(
@@ -107,6 +109,7 @@ class Engine:
         settings = replace(self.settings, shares=shares, loss_fn=stand_in.loss_fn)
         engine, notes = Engine(settings), list[str]()
         engine._reader, engine._warned = self._reader, self._warned
+        engine._routes = self._routes
         own = replace(engine._task(stand_in.module, args, kwargs, None), ambient=held_still)
         learnt = Knowledge(known.findings, copy.copy(known.habits))
         value, outcome = Call(
@@ -153,7 +156,9 @@ class Engine:
         self._read(batch)
         # The CPU needs no stream, and a meta tensor has none.
         inputs = {t.device for t in tensors_in(batch.leaves) if t.device.index is not None}
-        caller = CallerState({*settings.devices, settings.output_device, *inputs})
+        used = {*settings.devices, settings.output_device, *inputs}
+        self._routes.prepare(used, self.warn)
+        caller = CallerState(used)
         return Task(settings, blueprint, batch, caller, goal, scale_loss)
 
     def _read(self, batch: Batch) -> None:

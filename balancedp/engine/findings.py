@@ -7,7 +7,7 @@ from balancedp.batch.rules import Join, Rule, Rules, output_name
 from balancedp.batch.tree import Path
 from balancedp.engine.task import Goal, Recipe
 
-FULL_PROBE = 5  # units: pieces of 2 and 3
+FULL_PROBE = 6  # units: pieces of 2 and 3, and each of them twice over
 _MOST_LAPSES = 3
 
 
@@ -19,7 +19,7 @@ class Evidence:
     losses: Rules
     smallest: int
     labels_in_module: bool
-    loss_error: str | None = None  # loss_fn does not run on pieces
+    gather: str | None = None  # why loss_fn must not run on pieces
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,6 @@ class Findings:
         counted = replace(self, probes=self.probes + 1, units=max(self.units, units))
         if isinstance(seen, str):
             return counted if self.smallest is not None else replace(counted, failure=seen)
-        error = seen.loss_error and f"it fails on a few samples ({seen.loss_error})"
         return replace(
             counted,
             outputs=merge(self.outputs, seen.outputs),
@@ -63,7 +62,7 @@ class Findings:
             smallest=seen.smallest,
             labels_in_module=self.labels_in_module or seen.labels_in_module,
             failure=None,
-            gather=self.gather or error,
+            gather=self.gather or seen.gather,
         )
 
     def why_gathered(self) -> str | None:
@@ -94,7 +93,12 @@ class Findings:
     def contradicted(self, goal: Goal, path: Path) -> tuple["Findings", "Findings"]:
         """For this call and for later ones, after real results broke a rule twice."""
         recipe = self.recipe(goal)
-        rules = {**recipe.rules, path: Rule(Join.COUPLED)}
+        broken = recipe.rules.get(path, Rule(Join.COUPLED))
+        # Rows that only seemed to be the same number for each sample can still be concatenated.
+        rules = {
+            **recipe.rules,
+            path: replace(broken, rows=0) if broken.rows else Rule(Join.COUPLED),
+        }
         now = replace(self, losses=rules) if recipe.loss_inside else replace(self, outputs=rules)
         rare = recipe.rules.get(path) == Rule(Join.ZERO) and self.lapses < _MOST_LAPSES
         return now, replace(self, lapses=self.lapses + 1) if rare else now

@@ -11,7 +11,7 @@ from balancedp.batch.rules import Count, Join, Piece, SurpriseError, find_loss
 from balancedp.batch.tally import nonzero
 from balancedp.batch.tree import tensors_in
 from balancedp.engine.shard import Accumulator, Shard
-from balancedp.engine.step import Step
+from balancedp.engine.step import ReplanError, Step
 from balancedp.reduce.gradients import Gradients, Weights, reduce_gradients
 from balancedp.transport.copies import send
 
@@ -45,6 +45,9 @@ class _Lane:
     def _run_piece(self, start: int, size: int) -> Piece:
         piece, replica, accept = self._step.forward(self._shard, start, size)
         try:
+            if piece.foreign:  # a critic that has just joined in, say
+                self._step.habits.foreign = True
+                raise ReplanError
             path, loss = find_loss(piece.value, "loss_fn")
             weight, count = self._weight(piece, path)
             self.differentiable |= loss.requires_grad

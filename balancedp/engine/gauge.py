@@ -5,7 +5,7 @@ The allocator's own peak would do, but resetting it would take it from the user.
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from balancedp.batch.rules import find_loss
 from balancedp.batch.tally import Tally
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.batchnorm.interception import BatchNormMode, NormCall
+from balancedp.engine.graph import leaves_behind
 from balancedp.engine.probe import spread
 from balancedp.engine.sandbox import Habits, Sandbox, storage_id
 from balancedp.engine.task import Task
@@ -123,17 +124,3 @@ def _backward(roots: list[Tensor]) -> bool:
             raise
         return False
     return True
-
-
-def leaves_behind(roots: Sequence[Tensor]) -> Iterator[Tensor]:
-    yield from (root for root in roots if root.is_leaf)
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if isinstance(getattr(node, "variable", None), Tensor):
-            yield node.variable
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)

@@ -14,10 +14,11 @@ from balancedp.batchnorm.sync import Meeting
 from balancedp.engine.broadcast import attach_weights
 from balancedp.engine.pace import Stopwatch
 from balancedp.engine.replay import run_for_replay
-from balancedp.engine.replica import Blueprint, Replica, Updates
+from balancedp.engine.replica import Blueprint, Replica
 from balancedp.engine.shard import Shard
 from balancedp.engine.step import Step
 from balancedp.engine.task import Goal
+from balancedp.engine.updates import Updates
 from balancedp.engine.workers import blame
 from balancedp.hardware.timer import Timer
 from balancedp.transport.copies import send, send_together

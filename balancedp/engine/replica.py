@@ -1,6 +1,6 @@
 """Copies of the module, as it is now, around other tensors."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -8,18 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balancedp.batch.traits import trait
 from balancedp.batchnorm.pooling import uses_batch_statistics
 from balancedp.engine.compiling import uncompiled
 from balancedp.engine.rebind import PLAIN, rebind
-from balancedp.transport.copies import send
-from balancedp.transport.parcel import send_all
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# Some modules add hooks to themselves in forward, which must not pile up on the original.
+_HOOK_TABLES = (
+    *_HOOKS,
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)
 _BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {"_is_replica"}
 
 
 @dataclass
-class _Record:
+class Record:
     """One module's contents, so that a later replica is unaffected by later changes."""
 
     attributes: dict[str, Any]
@@ -37,15 +45,21 @@ class Blueprint:
     ) -> None:
         self.module, self.loss_fn = module, loss_fn
         self.modules: list[nn.Module] = []
-        self.records: list[_Record] = []
+        self.records: list[Record] = []
         self.weights: list[Tensor] = []  # parameters, and whatever else takes a gradient
         self.state: list[Tensor] = []  # buffers and plain tensors: each pass gets its own copy
         self.compiled: list[Any] = []  # what torch.compile has made
         self._home, self._seen, self._traits = home, set[int](), list[object]()
+        self.views: set[int] = set()  # ids of plain attributes that show another tensor
+        self._described: set[int] = set()
         self._add(module)
-        self._own = len(self.weights), len(self.state)
+        # What comes after these belongs to the loss.
+        self.own_modules, self.own_state = len(self.modules), len(self.state)
+        self._own_weights = len(self.weights)
         if isinstance(loss_fn, nn.Module):
             self._add(loss_fn)
+        else:
+            self._traits.append(trait(loss_fn))
         self.lazy = any(map(nn.parameter.is_lazy, (*self.weights, *self.state)))
         self.batch_norm = any(map(uses_batch_statistics, self.modules))
 
@@ -55,7 +69,7 @@ class Blueprint:
         return (*self._traits, *weights)
 
     def check_device(self) -> None:
-        own = (*self.weights[: self._own[0]], *self.state[: self._own[1]])
+        own = (*self.weights[: self._own_weights], *self.state[: self.own_state])
         stray = next((tensor for tensor in own if tensor.device != self._home), None)
         if stray is not None:
             named = (*self.module.named_parameters(), *self.module.named_buffers())
@@ -70,7 +84,7 @@ class Blueprint:
         if module is None or id(module) in self._seen:
             return
         self._seen.add(id(module))
-        record = _Record(
+        record = Record(
             vars(module).copy(),
             dict(module._parameters.items()),
             dict(module._buffers.items()),
@@ -88,24 +102,29 @@ class Blueprint:
         for child in record.children.values():
             self._add(child)
 
-    def _add_attributes(self, record: _Record) -> None:
+    def _add_attributes(self, record: Record) -> None:
         attributes = record.attributes
         record.references += [name for name in _HOOKS if attributes[name]]
         for name, value in attributes.items():
             if name in _BUILT_IN:
                 continue
             kind = type(value)
-            if kind is bool or kind is str:
-                self._traits.append(value)
-            elif kind in PLAIN or (kind is tuple and PLAIN.issuperset(map(type, value))):
+            if kind in PLAIN:
+                self._traits.append(trait(value))
+            elif kind is tuple and PLAIN.issuperset(map(type, value)):
                 continue
             elif not isinstance(value, Tensor):
                 record.references.append(name)
+                if id(value) not in self._described:  # many modules share one configuration
+                    self._described.add(id(value))
+                    self._traits.append(trait(value))
                 if isinstance(value, FunctionType) and uncompiled(value) is not None:
                     self.compiled.append(value)
             elif value.device == self._home and not _is_derived(name, record):
                 self._add_tensor(value, self.state)
                 record.references.append(name)
+                if value._base is not None:
+                    self.views.add(id(value))
 
     def _add_tensor(self, tensor: Tensor | None, group: list[Tensor]) -> None:
         if tensor is not None and id(tensor) not in self._seen:
@@ -113,7 +132,7 @@ class Blueprint:
             (self.weights if tensor.requires_grad else group).append(tensor)
 
 
-def _is_derived(name: str, record: _Record) -> bool:
+def _is_derived(name: str, record: Record) -> bool:
     """weight_norm, spectral_norm and prune keep a stale weight that each forward replaces."""
     return f"{name}_orig" in record.parameters or f"{name}_v" in record.parameters
 
@@ -150,7 +169,7 @@ class Replica:
         for attributes, name in self._rebound:
             attributes.pop(name, None)
 
-    def _fill(self, module: nn.Module, record: _Record, twins: dict[int, Any]) -> None:
+    def _fill(self, module: nn.Module, record: Record, twins: dict[int, Any]) -> None:
         tables = {
             table: {name: twins.get(id(value)) for name, value in contents.items()}
             for table, contents in (
@@ -166,6 +185,8 @@ class Replica:
             return
         attributes = vars(module)
         attributes.update(record.attributes, _is_replica=True, **tables)
+        for name in _HOOK_TABLES:
+            attributes[name] = attributes[name].copy()
         for name in record.references:
             old = attributes[name]
             new = attributes[name] = rebind(self._unwrapped.get(id(old), old), twins)
@@ -178,67 +199,3 @@ def _blank(module: nn.Module) -> nn.Module:
         blank: nn.Module = module._replicate_for_data_parallel()
         return blank
     return object.__new__(type(module))
-
-
-class Updates:
-    """What a pass wrote to its replica's buffers, held back until the call has succeeded."""
-
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        replica: Replica,
-        written: Collection[int],
-        skip: Collection[int],
-    ) -> None:
-        """`written` are positions among the weights, and `skip` among the modules."""
-        twins = dict(zip(map(id, blueprint.state), replica.state, strict=True))
-        self._assigned: list[tuple[dict[str, Any], str, Any]] = []
-        pairs = zip(blueprint.modules, replica.modules, blueprint.records, strict=True)
-        copies = dict(twins)
-        for position, (original, module, record) in enumerate(pairs):
-            if position in skip:
-                for buffer in record.buffers.values():
-                    copies.pop(id(buffer), None)
-            elif module._buffers and not isinstance(module, torch.jit.ScriptModule):
-                self._find_assignments(original, module, record, twins)
-        changed = [(old, copies[id(old)]) for old in blueprint.state if id(old) in copies]
-        changed += [(blueprint.weights[k], replica.weights[k]) for k in written]
-        self._copies = [(old, new.detach()) for old, new in changed if _can_hold(old, new)]
-
-    def _find_assignments(
-        self, original: nn.Module, module: nn.Module, record: _Record, twins: dict[int, Tensor]
-    ) -> None:
-        before = len(self._assigned)
-        for name, old in record.buffers.items():
-            new = module._buffers.get(name)
-            if old is not None and old.requires_grad:
-                continue
-            if new is not twins.get(id(old)) or (new is not None and new.shape != old.shape):
-                self._assigned.append((original._buffers, name, new))
-        if len(self._assigned) > before:
-            # A replaced cache usually comes with a number that describes it.
-            for name, value in vars(module).items():
-                if type(value) in PLAIN and record.attributes.get(name, value) is not value:
-                    self._assigned.append((vars(original), name, value))
-
-    def apply(self, home: torch.device) -> None:
-        assigned = [
-            (table, name, send(new.detach(), home) if isinstance(new, Tensor) else new)
-            for table, name, new in self._assigned
-        ]
-        groups: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
-        for old, new in self._copies:
-            groups.setdefault(old.device, []).append((old, new))
-        with torch.inference_mode():  # it may write any tensor
-            for device, pairs in groups.items():
-                # Through `.data`: most are unchanged, and a live graph may have saved them.
-                olds = [old.data for old, _ in pairs]
-                torch._foreach_copy_(olds, send_all([new for _, new in pairs], device))
-        for table, name, value in assigned:
-            table[name] = value
-
-
-def _can_hold(old: Tensor, new: Tensor) -> bool:
-    if old.layout != torch.strided or old.shape != new.shape:
-        return False
-    return old.is_contiguous() or 0 not in old.stride()  # an expanded tensor cannot be written

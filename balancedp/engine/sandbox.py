@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,7 @@ class Habits:
     generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
     written: set[int] = field(default_factory=set)  # positions among the weights
     dropout: bool = False  # at a rate above 0, also where it was held still
+    loss_writes_outside: bool = False  # as a running metric does, or a critic in a closure
     foreign: bool = False  # gradients flow to tensors outside the module, loss and arguments
 
 
@@ -42,21 +43,25 @@ class Watcher(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: Sequence[Tensor], habits: Habits, *, still: bool) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], habits: Habits, *, still: bool, own: set[int] | None = None
+    ) -> None:
+        """Writes to any storage but the `own` ones, which grow, are noted for `undo`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.epsilon = 0.0  # of the coarsest floating-point type in use
-        self._weights, self._habits = weights, habits
+        self.wrote_outside = False  # to something that is not a weight
+        self._habits, self._own = habits, own
         self._draws_left = _MOST_DRAWS if still else 0
         self._owners: dict[int, list[int]] = {}
         for position, weight in enumerate(weights):
             self._owners.setdefault(storage_id(weight), []).append(position)
-        self._owners.pop(0, None)
-        self._saved: dict[int, Tensor] = {}
+        self._saved: dict[Hashable, tuple[Tensor, Tensor]] = {}
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
 
     def undo(self) -> None:
-        for position, saved in self._saved.items():
-            self._weights[position].data.copy_(saved)
+        with torch.inference_mode():  # it may write any tensor
+            for tensor, saved in reversed(self._saved.values()):
+                tensor.data.copy_(saved)
         for generator, state in self._generators.values():
             generator.set_state(state)
 
@@ -64,17 +69,28 @@ class Watcher(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        names, writes, random = _describe(func)
+        names, writes, random, allocates = _describe(func)
         named = {**dict(zip(names, args, strict=False)), **kwargs} if writes or random else {}
-        for tensor in tensors_in([named.get(name) for name in writes]):
-            for position in self._owners.get(storage_id(tensor), ()):
-                if position not in self._saved:
-                    self._saved[position] = self._weights[position].detach().clone()
-                    self._habits.written.add(position)
+        if writes and self._own is not None and named.get("training", True):
+            for tensor in tensors_in([named.get(name) for name in writes]):
+                self._save(tensor, self._own)
         result = self._draw(func, named) if random else func(*args, **kwargs)
-        if isinstance(result, Tensor) and result.is_floating_point():
-            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
+        for tensor in [result] if isinstance(result, Tensor) else tensors_in(result):
+            if tensor.is_floating_point():
+                self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
+            if allocates and self._own is not None:
+                self._own.add(storage_id(tensor))
         return result
+
+    def _save(self, tensor: Tensor, own: set[int]) -> None:
+        storage = storage_id(tensor)
+        if not storage or not tensor.numel() or (storage in own and storage not in self._owners):
+            return
+        self._habits.written.update(self._owners.get(storage, ()))
+        self.wrote_outside |= storage not in self._owners
+        key = storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        if key not in self._saved:
+            self._saved[key] = tensor, tensor.detach().clone()
 
     def _draw(self, func: Any, named: dict[str, Any]) -> Any:
         generator = named.get("generator")
@@ -109,15 +125,21 @@ class Watcher(TorchDispatchMode):
 
 
 @functools.cache
-def _describe(func: Any) -> tuple[list[str], list[str], bool]:
-    """An operation's parameters, those that it writes, and whether it is random."""
+def _describe(func: Any) -> tuple[list[str], list[str], bool, bool]:
+    """An operation's parameters, those it writes, whether it is random, whether it allocates."""
     if not isinstance(func, torch._ops.OpOverload):
-        return [], [], False
-    parameters = func._schema.arguments
-    writes = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+        return [], [], False, True
+    schema = func._schema
+    names = [p.name for p in schema.arguments]
+    writes = [
+        p.name for p in schema.arguments if p.alias_info is not None and p.alias_info.is_write
+    ]
     if torch.Tag.inplace_view in func.tags:
-        writes = []  # it changes the probe's own handle, and no data
-    return [p.name for p in parameters], writes, torch.Tag.nondeterministic_seeded in func.tags
+        writes = []  # it changes a handle, and no data
+    if "batch_norm" in schema.name and "training" in names and "backward" not in schema.name:
+        writes += ["running_mean", "running_var"]  # the schemas do not admit it
+    fresh = "lift_fresh" in schema.name or all(r.alias_info is None for r in schema.returns)
+    return names, writes, torch.Tag.nondeterministic_seeded in func.tags, fresh
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -132,26 +154,32 @@ class Sandbox:
         self.device, self._blueprint, self._habits = device, blueprint, habits
         self._weights = send_all(blueprint.weights, device)
         self._state = Parcel.pack(blueprint.state).to(device)
+        self._own: set[int] = set()  # storages that nobody else has
+        self._handed: list[Tensor] = []  # the latest replica's weights
 
     def replica(self) -> Replica:
         pairs = zip(self._weights, self._blueprint.weights, strict=True)
         weights = [copy.data.requires_grad_(original.requires_grad) for copy, original in pairs]
-        return Replica(self._blueprint, weights, self._state.to(self.device, copy=True).unpack())
+        state = self._state.to(self.device, copy=True).unpack()
+        self._own.update(map(storage_id, state))
+        self._handed = weights
+        return Replica(self._blueprint, weights, state)
 
     def inputs(self, leaves: Leaves) -> Leaves:
         """Copies that are cut off from the user's graph."""
 
         def copy(tensor: Tensor) -> Tensor:
             moved = send(tensor.detach(), self.device).clone()
+            self._own.add(storage_id(moved))
             return moved.requires_grad_(tensor.requires_grad)
 
         copies: Leaves = map_tensors(leaves, copy)
         return copies
 
     @contextlib.contextmanager
-    def watched(self, *, still: bool) -> Iterator[Watcher]:
-        """Afterwards the weights and the random state are as they were."""
-        watcher = Watcher(self._weights, self._habits, still=still)
+    def watched(self, *, still: bool, in_loss: bool = False) -> Iterator[Watcher]:
+        """Afterwards the user's tensors and the random state are as they were."""
+        watcher = Watcher(self._weights, self._habits, still=still, own=self._own)
         state = RandomState(self.device, host=True)
         try:
             with watcher:
@@ -160,5 +188,16 @@ class Sandbox:
             drew = state.device_has_drawn()
             self._habits.draws_on_device |= drew
             self._habits.draws_on_host |= state.host_has_drawn() or (drew and self.device == CPU)
+            self._habits.loss_writes_outside |= in_loss and watcher.wrote_outside
+            self._habits.written.update(self._rebound())
             state.restore()
             watcher.undo()
+
+    def _rebound(self) -> list[int]:
+        """The weights that were given other data, as in `p.data = ...`, which is no operation."""
+        pairs = enumerate(zip(self._handed, self._weights, strict=False))
+        moved = [k for k, (now, before) in pairs if storage_id(now) != storage_id(before)]
+        # cuDNN moves an RNN's weights into one block, with their values unchanged.
+        rnns = [m for m in self._blueprint.modules if moved and isinstance(m, torch.nn.RNNBase)]
+        flattened = {id(weight) for rnn in rnns for weight in rnn.parameters()}
+        return [k for k in moved if id(self._blueprint.weights[k]) not in flattened]

@@ -3,12 +3,14 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from balancedp.batch.tree import tensors_in
 from balancedp.engine.budget import Allowance, Budget, nothing_fits
 from balancedp.engine.findings import Findings
 from balancedp.engine.pace import Pace
 from balancedp.engine.sandbox import Habits
 from balancedp.engine.study import Study
 from balancedp.engine.task import Goal, Recipe, Task
+from balancedp.hardware.fitness import why_unfit
 from balancedp.hardware.memory import format_bytes
 from balancedp.planning.footprint import Footprint
 from balancedp.planning.pieces import fit_in_one_pass
@@ -44,7 +46,13 @@ class Scheduler:
         """For calls that the arguments alone settle, and for batches that need no splitting."""
         task, settings, batch = self._task, self._settings, self._task.batch
         count = len(settings.devices)
-        if not batch.divisible and count > 1 and batch.leaves and task.goal is Goal.OUTPUT:
+        if (
+            not tensors_in(batch.leaves)
+            and not batch.divisible
+            and count > 1
+            and batch.leaves
+            and task.goal is Goal.OUTPUT
+        ):
             why = "no argument is a tensor, so every device gets them all. Name the list of "
             return self._as_stock((1,) * count, f'{why}samples in batch_dims={{...: "items"}}.')
         if not self._size or task.blueprint.lazy:
@@ -132,11 +140,12 @@ class Scheduler:
         self, allowances: list[Allowance]
     ) -> tuple[Sizes, tuple[tuple[Hashable, str], ...]]:
         settings = self._settings
-        serving = tuple(k for k, allowance in enumerate(allowances) if allowance.serves)
+        unfit = self._unfit()
+        serving = tuple(k for k, a in enumerate(allowances) if a.serves and k not in unfit)
         if not serving:
             # An estimate is no proof, unless it is the user's reserve that leaves no room.
             hopeful = [k for k, a in enumerate(allowances) if a.ceiling]
-            hopeful = [k for k in hopeful if not settings.reserve_memory[k]]
+            hopeful = [k for k in hopeful if not settings.reserve_memory[k] and k not in unfit]
             if not hopeful:
                 raise nothing_fits(settings, allowances, "No device has room for one piece.")
             serving = (max(hopeful, key=lambda k: allowances[k].free - allowances[k].fixed),)
@@ -149,9 +158,18 @@ class Scheduler:
                 "out of device_ids.",
             )
             for k, allowance in enumerate(allowances)
-            if k not in serving and shares[k]
+            if k not in serving and shares[k] and k not in unfit
         )
-        return serving, warnings
+        return serving, (*warnings, *((("unfit", k), text) for k, text in unfit.items()))
+
+    def _unfit(self) -> dict[int, str]:
+        """A warning for each device that cannot run this call. The first has run the probe."""
+        settings, precision, found = self._settings, dict(self._task.caller.precision), {}
+        for place, device in enumerate(settings.devices):
+            wanted = device != settings.home and (not settings.shares or settings.shares[place])
+            if wanted and (why := why_unfit(device, precision.get(device.type))):
+                found[place] = f"{device} is left out, because {why}. Take it out of device_ids."
+        return found
 
     def _sizes(
         self, serving: Sizes, grain: Grain, recipe: Recipe

@@ -19,11 +19,12 @@ from balancedp.batchnorm.sync import AbandonedError
 from balancedp.engine.budget import Budget
 from balancedp.engine.compiling import room_for, stance
 from balancedp.engine.pace import Stopwatch
-from balancedp.engine.replica import Replica, Updates
+from balancedp.engine.replica import Replica
 from balancedp.engine.schedule import Schedule
 from balancedp.engine.shard import Shard
 from balancedp.engine.study import Knowledge
 from balancedp.engine.task import Goal, Recipe, Task
+from balancedp.engine.updates import Updates
 from balancedp.engine.workers import Workers, blame
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.memory import is_out_of_memory
@@ -35,7 +36,7 @@ T = TypeVar("T")
 
 
 class ReplanError(Exception):
-    """A device ran out of memory and cannot mend that by itself. The budget knows."""
+    """The step must start again, and the budget or the habits have been told why."""
 
 
 def run_pass(
@@ -96,7 +97,7 @@ class Step:
         private = bool(self.habits.written)  # so that replicas do not write the originals
         origins = {weight.device for weight in blueprint.weights}
         state, weights = Parcel.pack(blueprint.state), None
-        shards, targets = [], []
+        shards = []
         for place in self.places:
             device, size = self.devices[place], sizes[place]
             self.watch.links[place].start()
@@ -110,20 +111,26 @@ class Step:
             leaves = task.batch.shard(place, starts[place], size)
             one_piece = len(self.schedule.plan.micro_batches[place]) == 1
             resident = one_piece or self.schedule.allowances[place].holds_cargo(size)
-            # An upload holds up no other device, so it can wait for its piece.
-            targets += [
-                device if one_piece or (resident and tensor.device != CPU) else tensor.device
-                for tensor in tensors_in(leaves)
-            ]
             shards.append(
                 Shard(place, device, starts[place], size, copies, own_state, leaves, resident)
             )
-        inputs = [tensor for shard in shards for tensor in tensors_in(shard.leaves)]
-        moved = iter(send_together(inputs, targets, before_backward=self.watch.begin_delivery))
-        return [
-            shard.with_sources([*shard.weights, *(next(moved) for _ in tensors_in(shard.leaves))])
-            for shard in shards
-        ]
+        for position in range(len(task.batch.leaves)):
+            self._send_argument(shards, position)
+        return shards
+
+    def _send_argument(self, shards: Sequence[Shard], position: int) -> None:
+        """Each has a node of its own, so that backward leaves an unused one's graph alone."""
+        tensors, targets = [], []
+        for shard in shards:
+            one_piece = len(self.schedule.plan.micro_batches[shard.place]) == 1
+            for tensor in tensors_in(shard.leaves[position]):
+                # An upload holds up no other device, so it can wait for its piece.
+                now = one_piece or (shard.resident and tensor.device != CPU)
+                tensors.append(tensor)
+                targets.append(shard.device if now else tensor.device)
+        moved = iter(send_together(tensors, targets, before_backward=self.watch.begin_delivery))
+        for shard in shards if tensors else ():
+            shard.leaves[position] = with_tensors(shard.leaves[position], moved)
 
     def run(self, jobs: Mapping[int, Callable[[], T]], *, replaying: bool = False) -> list[T]:
         """Runs each job on its device's worker, and raises the error that matters most."""
@@ -192,7 +199,7 @@ class Step:
                 continue
             # Only here, past the handler, are the failed pass's tensors free.
             self.watch.spoiled = True
-            if size <= allowance.grain.least and second_chance and not self.task.synchronised:
+            if size <= allowance.grain.least and second_chance and not self.schedule.whole_shards:
                 second_chance = False
                 continue
             allowance = self._budget.failed(self.task, place, size, allowance)
@@ -223,7 +230,13 @@ class Step:
         statistics.close()
         updates, blueprint = None, self.task.blueprint
         if shard.place == self.places[0] and start == 0:
-            updates = Updates(blueprint, replica, self.habits.written, statistics.layers)
+            updates = Updates(
+                blueprint,
+                replica,
+                self.habits.written,
+                statistics.layers,
+                with_loss=self.recipe.loss_inside,
+            )
         return piece, replica, partial(self._accept, shard, statistics, updates)
 
     def _accept(self, shard: Shard, statistics: Statistics, updates: Updates | None) -> None:

@@ -1,6 +1,7 @@
 """When and where to probe and to measure, and what has been learnt so far."""
 
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +16,7 @@ from balancedp.engine.probe import Probe, describe
 from balancedp.engine.sandbox import Habits
 from balancedp.engine.task import BadCountError, Task
 from balancedp.engine.workers import Workers
+from balancedp.hardware.fitness import why_unfit
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.footprint import Footprint
 
@@ -55,8 +57,7 @@ class Study:
         """A quick look at the batch, or a look at `size` of `samples`."""
         task = self._task
         samples = samples or range(task.batch.size)
-        quick = min(self.units, FULL_PROBE)
-        quick = 3 if quick == 4 else quick  # unequal pieces tell more
+        quick = 5 if self.units >= FULL_PROBE else 3 if self.units >= 4 else 2
 
         def look(units: int) -> Callable[[torch.device], Evidence]:
             return lambda device: Probe(
@@ -111,8 +112,12 @@ class Study:
         devices = {settings.devices[place]: place for place in reversed(places)}
         for job in jobs:
             for device, place in sorted(devices.items(), key=lambda item: places.index(item[1])):
+                dtype = dict(self._task.caller.precision).get(device.type)
+                if device != settings.home and why_unfit(device, dtype):
+                    continue
                 work = {place: partial(job, device)}
-                with stance("force_eager"):
+                # What torch says of such odd passes would only alarm the user.
+                with stance("force_eager"), warnings.catch_warnings(action="ignore"):
                     seen = self._workers.run(work, self._task.caller, threading.Event()).pop(place)
                 if not isinstance(seen, BaseException):
                     return seen

@@ -13,10 +13,12 @@ from torch import Tensor
 from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
 from balancedp.batch.split import Batch, Leaves
 from balancedp.batch.tally import Tally
-from balancedp.batch.tree import Path, walk
+from balancedp.batch.tree import Path, tensors_in, walk
+from balancedp.engine.graph import leaves_behind
 from balancedp.engine.replica import Blueprint, Replica
 from balancedp.engine.settings import Settings
 from balancedp.engine.workers import CallerState
+from balancedp.hardware.memory import is_out_of_memory
 
 
 class Goal(enum.Enum):
@@ -74,7 +76,15 @@ class Task:
         if counter is None:
             return None
         args, kwargs = self.batch.arguments(leaves)
-        given = counter(*args, **kwargs)
+        try:
+            given = counter(*args, **kwargs)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise BadCountError(
+                f"loss_count raised {type(error).__name__}: {error}. It is called with a piece's "
+                f"arguments: {len(args)} by position, and the keywords {list(kwargs)}."
+            ) from error
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             count = float(given.detach() if isinstance(given, Tensor) else given)
             if math.isfinite(count) and count >= 0:
@@ -95,7 +105,13 @@ class Task:
                 piece.value, target = self.forward(replica.module, leaves)
             if recipe.loss_inside:
                 with tally if recipe.needs_labels else idle:
-                    piece.value = _call_loss(replica.loss_fn, piece.value, target, recipe)
+                    output = piece.value
+                    piece.value = _call_loss(replica.loss_fn, output, target, recipe)
+                if self.scale_loss is not None:
+                    own = {id(tensor) for tensor in replica.weights}
+                    inner = tensors_in([output, target], result=True)
+                    behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
+                    piece.foreign = any(id(leaf) not in own and leaf.numel() for leaf in behind)
         for path, leaf in walk(piece.value, result=True) if tally.used else ():
             if isinstance(leaf, Tensor):
                 piece.labels[path] = [labels.count for labels in tally.origin(leaf).labels]

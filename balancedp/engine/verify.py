@@ -12,7 +12,7 @@ from torch import Tensor
 from balancedp.batch.rules import find_loss, output_name
 from balancedp.batch.tree import Path, map_tensors, walk
 from balancedp.batchnorm.pooling import uses_batch_statistics
-from balancedp.engine.gauge import leaves_behind
+from balancedp.engine.graph import leaves_behind
 from balancedp.engine.replica import Replica
 from balancedp.engine.sandbox import Habits, Sandbox, Watcher
 from balancedp.engine.task import Goal, Task

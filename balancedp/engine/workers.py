@@ -82,14 +82,18 @@ class Workers:
 
         A failure or Ctrl-C sets `stop`. No job is running when this returns or raises.
         """
-        futures: dict[int, Future[T | BaseException]] = {}
+        futures: dict[int, Future[None]] = {}
+        boxes: dict[int, list[T | BaseException]] = {place: [] for place in jobs}
         try:
             for place, job in jobs.items():
                 device = self._devices[place]
-                futures[place] = self._pool(place).submit(_attempt, job, state, device, stop)
+                pool = self._pool(place)
+                futures[place] = pool.submit(_attempt, job, state, device, stop, boxes[place])
                 if in_turn:
                     futures[place].result()
-            return {place: future.result() for place, future in futures.items()}
+            for future in futures.values():
+                future.result()
+            return {place: box.pop() for place, box in boxes.items()}
         except BaseException:
             stop.set()
             wait(futures.values())
@@ -117,14 +121,19 @@ def _adopt(name: object) -> None:
 
 
 def _attempt(
-    job: Callable[[], T], state: CallerState, device: torch.device, stop: threading.Event
-) -> T | BaseException:
+    job: Callable[[], T],
+    state: CallerState,
+    device: torch.device,
+    stop: threading.Event,
+    box: list[T | BaseException],
+) -> None:
+    """A returned error would be in a cycle with the pool's frame, and keep its tensors alive."""
     try:
         with state.entered(device):
-            return job()
+            box.append(job())
     except BaseException as error:
         stop.set()
-        return error
+        box.append(error)
 
 
 def blame(error: BaseException, where: str) -> BaseException:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from balancedp.hardware.devices import CPU
+from balancedp.hardware.devices import CPU, driver_free_memory
 
 _OUT_OF_MEMORY = re.compile(
     r"((CUDA|HIP|driver) error|Triton Error \[\w+\]): out of memory|(CUDA|backend) out of memory"
@@ -43,6 +43,7 @@ def free_memory(device: torch.device) -> float:
         stats = torch.accelerator.memory_stats(device)
     except RuntimeError as error:  # a full card cannot even start a context
         return 0.0 if is_out_of_memory(error) else math.inf
+    free = int(min(free, driver_free_memory(device)))  # on Windows only NVML sees other processes
     allocated = stats.get("allocated_bytes.all.current", 0)
     free += stats.get("reserved_bytes.all.current", 0) - allocated  # torch's idle cache
     if device.type == "cuda":

@@ -86,9 +86,13 @@ class Parcel:
             ]
         return cls(buckets, flats)
 
-    def to(self, device: torch.device, *, copy: bool = False) -> "Parcel":
-        """With `copy`, the result shares no memory with this parcel."""
-        flats = [f.clone() if copy and f.device == device else send(f, device) for f in self._flats]
+    def to(self, device: torch.device | None, *, copy: bool = False) -> "Parcel":
+        """None leaves each tensor where it is. With `copy`, the result shares no memory."""
+        moved = [flat if device is None else send(flat, device) for flat in self._flats]
+        flats = [
+            new.clone() if copy and new is old else new
+            for new, old in zip(moved, self._flats, strict=True)
+        ]
         return Parcel(self._buckets, flats)
 
     def unpack(self) -> list[Tensor]:

@@ -1,0 +1,33 @@
+"""The part of a plain value that may switch a module from one behaviour to another."""
+
+import enum
+from collections.abc import Hashable
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+_MOST_ENTRIES = 128  # a larger dict is data
+
+
+def trait(value: Any, depth: int = 1) -> Hashable:
+    """Flags count by value. Counters and rates change all the time, so they count for less."""
+    if value is None or isinstance(value, bool | str | enum.Enum):
+        return value
+    if isinstance(value, int):
+        return value if -2 <= value <= 8 else int
+    if isinstance(value, float):
+        return float if value else 0  # a term that was switched off
+    if not depth or isinstance(value, type | ModuleType | MethodType):
+        return None
+    if isinstance(value, FunctionType):
+        return tuple(trait(_contents(cell), 0) for cell in value.__closure__ or ())
+    entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    if len(entries) > _MOST_ENTRIES:
+        return None
+    return tuple(trait(entry, 0) for entry in list(entries.values()))
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
