@@ -1,23 +1,27 @@
 """The wrapper for one process."""
 
-import math
 import numbers
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from balancedp.batch.tree import tensors_in
+from balancedp.engine.compiling import never_compiled
 from balancedp.engine.engine import Engine
 from balancedp.engine.report import describe_call
+from balancedp.engine.scaling import loss_scaling
 from balancedp.engine.settings import LossCount, Settings
 from balancedp.engine.verify import Verdict
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
-from balancedp.transport.copies import send
 
 M = TypeVar("M", bound=nn.Module)
 _BYPASSED = ("scatter", "replicate", "parallel_apply", "gather")
+_thread = threading.local()  # carries forward_backward's request through the wrapper's own hooks
 
 
 class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
@@ -91,7 +95,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         elif len(settings.devices) == 1 and not settings.in_place:
             module.to(settings.home)  # as stock does
 
-    @torch._disable_dynamo
+    @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output or, with `loss_fn` and `target=`, the loss, for the whole batch."""
         if vars(self).get("_is_replica"):  # inside another wrapper, which has split the batch
@@ -101,9 +105,12 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
             target = kwargs.pop("target")
             return loss_fn(self.module(*args, **kwargs), target)
         self._check_not_bypassed()
+        request = vars(_thread).get("requests", {}).pop(id(self), None)
+        if request is not None:
+            return request(args, kwargs)
         return self._running().run(self.module, args, kwargs)
 
-    @torch._disable_dynamo
+    @never_compiled
     def forward_backward(
         self,
         /,
@@ -116,16 +123,33 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
 
         Returns the detached, unscaled result of `loss_fn` or, without one, the module's own loss.
         """
-        self._check_not_bypassed()
-        _check_scaling(scaler, loss_scale)
+        scale, results = loss_scaling(scaler, loss_scale), []
 
-        def scale(loss: Tensor) -> Tensor:
-            factor = send(loss_scale, loss.device) if isinstance(loss_scale, Tensor) else loss_scale
-            return loss * factor if scaler is None else scaler.scale(loss * factor)
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            results.append(self._running().run(self.module, args, kwargs, scale))
+            return results[0]
 
-        return self._running().run(self.module, args, kwargs, scale)
+        requests = vars(_thread).setdefault("requests", {})
+        requests[id(self)] = run
+        try:
+            value = self._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            requests.pop(id(self), None)
+        if not results:
+            raise TypeError(
+                "forward is overridden and did not call BalancedDataParallel.forward, so "
+                "forward_backward computed no gradients. Call super().forward(...) in it."
+            )
+        if list(map(id, tensors_in(value))) != list(map(id, tensors_in(results[0]))):
+            self._running().warn(
+                "late change",
+                "A forward hook on the wrapper, or an override of its forward, changed the result "
+                "of forward_backward after the gradients were computed. If the change should "
+                "reach them, move it into loss_fn.",
+            )
+        return value
 
-    @torch._disable_dynamo
+    @never_compiled
     def verify(self, /, *args: Any, **kwargs: Any) -> Verdict:
         """Runs as much of a batch as fits, both split and whole, and compares the two.
 
@@ -192,6 +216,8 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_options", ()):
             self._configure(**{name: value})
+        elif name != "module" and _is_registered(vars(self)["_modules"].get("module"), name):
+            setattr(self.module, name, value)  # reading it falls through, so writing must too
         else:
             super().__setattr__(name, value)
 
@@ -200,17 +226,29 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         state.pop("_engine", None)
         return state
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Takes a checkpoint of the bare module too."""
+        versions = getattr(state_dict, "_metadata", None)
+        if versions and self._is_bare(list(state_dict)):
+            state_dict = OrderedDict(state_dict)
+            renamed = {f"module.{path}".rstrip("."): entry for path, entry in versions.items()}
+            state_dict._metadata = renamed  # type: ignore[attr-defined]
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        """Takes a checkpoint of the bare module too. `state_dict` is torch's own copy."""
+        """`state_dict` is torch's own copy. This also runs where the wrapper is a child."""
         keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-        own = self.module.state_dict().keys()
-        as_wrapped = sum(key.startswith("module.") and key[7:] in own for key in keys)
-        if sum(key in own for key in keys) > as_wrapped:
+        if self._is_bare(keys):
             values = [state_dict.pop(prefix + key) for key in keys]
             state_dict.update({f"{prefix}module.{k}": v for k, v in zip(keys, values, strict=True)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _is_bare(self, keys: Sequence[str]) -> bool:
+        own = self.module.state_dict().keys()
+        as_wrapped = sum(key.startswith("module.") and key[7:] in own for key in keys)
+        return sum(key in own for key in keys) > as_wrapped
 
 
 _STOCK = {name: getattr(nn.DataParallel, name) for name in _BYPASSED}
@@ -235,17 +273,6 @@ def _check_module(module: Any, second: Any) -> None:
         )
 
 
-def _check_scaling(scaler: Any, loss_scale: Any) -> None:
-    if not torch.is_grad_enabled():
-        raise RuntimeError(
-            "forward_backward needs gradients, but it was called under no_grad or inference_mode. "
-            "To evaluate, call the wrapper itself."
-        )
-    if scaler is not None and not callable(getattr(scaler, "scale", None)):
-        raise TypeError(f"scaler must be a torch.amp.GradScaler or None, got {scaler!r}.")
-    if isinstance(loss_scale, Tensor) and loss_scale.dim() == 0 and not loss_scale.requires_grad:
-        return
-    if not isinstance(loss_scale, numbers.Real):
-        raise TypeError(f"loss_scale must be a number, such as 1 / steps, got {loss_scale!r}.")
-    if not math.isfinite(loss_scale):
-        raise ValueError(f"loss_scale must be finite, such as 1 / steps, got {loss_scale!r}.")
+def _is_registered(module: nn.Module | None, name: str) -> bool:
+    tables = () if module is None else (module._modules, module._parameters, module._buffers)
+    return any(name in table for table in tables)

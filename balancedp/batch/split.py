@@ -39,7 +39,7 @@ class Batch:
     ) -> None:
         """`names` are those of `forward`'s positional parameters."""
         self._count = len(args)
-        self._template: dict[Hashable, Any] = dict([*enumerate(args), *kwargs.items()])
+        self._template: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
         self._names = dict(enumerate(names))
         self._batch_dims = {self._spelled(str(key)): value for key, value in batch_dims.items()}
         self._whole = self._is_items if "items" in batch_dims.values() else None
@@ -72,14 +72,15 @@ class Batch:
     def signature(self) -> Hashable:
         """What must stay the same for the module's results to keep their meaning."""
         entries = zip(self._paths, self.names, self.leaves, self.reading.roles, strict=True)
-        return frozenset(
-            (name, role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
+        found = {
+            name: (role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
             if isinstance(leaf, Tensor)
-            else (name, trait(leaf))
+            else trait(leaf)
             for path, name, leaf, role in entries
             # What a list holds is data, such as file names.
             if isinstance(leaf, Tensor) or not any(isinstance(key, int) for key in path[1:])
-        )
+        }
+        return frozenset(found), tuple(found[name] for name in sorted(found))
 
     def sample_shape(self) -> tuple[float, ...]:
         """The elements that a sample has in each argument that is cut."""
@@ -127,10 +128,6 @@ class Batch:
         """Some of a shard's samples, counted from the shard's start."""
         roles = self.reading.roles
         return [_cut(leaf, role, start, size) for leaf, role in zip(shard, roles, strict=True)]
-
-    def pick(self, starts: Sequence[int], size: int) -> Leaves:
-        """`size` samples from each of `starts`, as one piece."""
-        return self.select([(start, size) for start in starts])
 
     def select(self, spans: Sequence[Span], only: str | None = None) -> Leaves:
         """These samples as one piece. With `only`, the other arguments' leaves are None."""

@@ -126,8 +126,9 @@ class Tally(TorchFunctionMode):
             with _unseen_by_checkpoints():
                 result = result.masked_fill(empty, 0)
         # Smoothing gives such labels a loss after all, which no count can carry.
-        lost = self._careful and call.get("label_smoothing") and weight is not None
-        self._origins[id(result)] = result, Origin((labels,), (), bool(lost and not weight.all()))
+        smoothed = self._careful and call.get("label_smoothing")
+        lost = bool(smoothed and weight is not None and not weight.all())
+        self._origins[id(result)] = result, Origin((labels,), (), lost)
         return result
 
 

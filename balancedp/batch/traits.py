@@ -6,6 +6,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 _MOST_ENTRIES = 128  # a larger dict is data
+_MOST_MODES = 16
 
 
 def trait(value: Any, depth: int = 1) -> Hashable:
@@ -31,3 +32,22 @@ def _contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
+
+
+class Blur:
+    """Tells a string that names a mode from one that is data, by how many values it takes."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[int, ...], set[str]] = {}
+
+    def apply(self, traits: Hashable, place: tuple[int, ...] = ()) -> Hashable:
+        if type(traits) is tuple:
+            return tuple(
+                self.apply(each, (*place, len(traits), k)) for k, each in enumerate(traits)
+            )
+        if not isinstance(traits, str):
+            return traits
+        seen = self._seen.setdefault(place, set())
+        if len(seen) < _MOST_MODES:
+            seen.add(traits)
+        return traits if traits in seen else str

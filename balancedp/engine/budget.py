@@ -103,6 +103,9 @@ class Budget:
         self._failures.clear()
         self.refresh()
 
+    def forgive(self, task: Task, place: int) -> None:
+        self._failures.pop((task.caller.grad, place), None)
+
     def allowances(
         self, task: Task, footprint: Footprint | None, grain: Grain, *, measured: bool = True
     ) -> list[Allowance]:
@@ -226,3 +229,17 @@ def nothing_fits(
         "autocast, checkpointing or smaller inputs."
     )
     return torch.OutOfMemoryError("\n".join(lines))
+
+
+def nothing_fits_beside(task: Task, allowances: list[Allowance]) -> Exception:
+    """For a failure outside the passes, which says nothing against their estimates."""
+    charged = []
+    for device, allowance in zip(task.settings.devices, allowances, strict=True):
+        gathers = allowance.footprint if device == task.settings.output_device else None
+        held = allowance.sums + (2 * task.batch.size * gathers.result if gathers else 0)
+        charged.append(replace(allowance, fixed=allowance.fixed + held, ceiling=UNLIMITED))
+    why = (
+        "The smallest pieces do not fit beside the inputs, the gradients and the gathered "
+        "outputs. With loss_fn, outputs need not be gathered."
+    )
+    return nothing_fits(task.settings, charged, why)

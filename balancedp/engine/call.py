@@ -10,7 +10,7 @@ from torch import Tensor
 
 from balancedp.batch.rules import SurpriseError, find_loss
 from balancedp.batch.tree import map_tensors
-from balancedp.engine.budget import Budget, nothing_fits
+from balancedp.engine.budget import Allowance, Budget, nothing_fits_beside
 from balancedp.engine.direct import can_run_direct, input_versions, run_direct
 from balancedp.engine.fused import NO_GRADIENT, run_fused
 from balancedp.engine.pace import Pace, Stopwatch
@@ -26,6 +26,7 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.pieces import cut_shard
 
 _THOROUGH = 64  # samples in a probe that looks for the cause of a surprise
+_Shrinking = tuple[int, int, Allowance]  # a place, and the size that is taken to have failed
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Call:
         self._probed = False
         self._surprises: set[Hashable] = set()
         self._shortages = 0
+        self._suspects: list[_Shrinking] | None = None
         self._final = False  # a failure from here on cannot be retried
 
     def run(self) -> tuple[Any, Outcome]:
@@ -100,9 +102,9 @@ class Call:
         several = len(step.places) > 1
         fused = not (gathered or self._habits.foreign or (task.synchronised and several))
         # A gathered loss runs as itself, and so changes its own buffers at once.
-        loss_fn = task.settings.loss_fn
-        stateful = gathered and isinstance(loss_fn, torch.nn.Module)
-        restore = snapshot(Blueprint(loss_fn, None, task.settings.home)) if stateful else None
+        loss_fn, restore = task.settings.loss_fn, None
+        if gathered and isinstance(loss_fn, torch.nn.Module):
+            restore = snapshot(Blueprint(loss_fn, None, task.settings.home))
         try:
             value, finish = (run_fused if task.scale_loss and fused else run_plain)(step)
             if task.goal is Goal.OWN_LOSS:
@@ -191,14 +193,21 @@ class Call:
             )
             if pieces and len(cut_shard(max(pieces), max(pieces) // 2, allowance.grain)) > 1
         ]
+        if schedule.whole_shards is not None:
+            shrinking = self._next_suspect(shrinking)
         if not shrinking and self._shortages > 1:
-            why = (
-                "The smallest pieces do not fit beside the inputs, the gradients and the "
-                "gathered outputs. With loss_fn, outputs need not be gathered."
-            )
-            raise nothing_fits(settings, schedule.allowances, why)
+            raise nothing_fits_beside(self._task, schedule.allowances)
         for place, size, allowance in shrinking:
             self._budget.failed(self._task, place, size, allowance)
+
+    def _next_suspect(self, shards: list[_Shrinking]) -> list[_Shrinking]:
+        """Whole shards can only trade samples, so one device at a time gives some up."""
+        if self._suspects is None:
+            fullest = sorted(shards, key=lambda shard: shard[2].one_pass / shard[1])
+            self._suspects = [(k, n // part or 1, a) for part in (1, 2, 4) for k, n, a in fullest]
+        elif self._suspects:
+            self._budget.forgive(self._task, self._suspects.pop(0)[0])
+        return self._suspects[:1]
 
     def _reconsider(self, schedule: Schedule, path: Any, samples: range | None) -> None:
         """Real results broke a rule: first look closer, and then stop relying on it."""

@@ -6,10 +6,12 @@ worker runs. New shapes run one worker at a time, and at other times nothing is 
 
 import contextlib
 import sys
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, TypeVar, cast
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def uncompiled(value: Any) -> Any | None:
@@ -31,7 +33,14 @@ def refuse_cuda_graphs(compiled: Any) -> None:
         )
 
 
-def stance(name: str) -> contextlib.AbstractContextManager[Any]:
+def never_compiled(function: F) -> F:
+    """Like `torch.compiler.disable`, which would import the whole compiler at once."""
+    return cast(F, torch._compile._disable_dynamo(function))
+
+
+def stance(
+    name: Literal["force_eager", "eager_on_recompile"],
+) -> contextlib.AbstractContextManager[Any]:
     """For the whole process, so only the calling thread sets it. The user's own choice stands."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     if dynamo is None or dynamo._stance.stance != "default":

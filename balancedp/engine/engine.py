@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from balancedp.batch.roles import Reader
 from balancedp.batch.split import Batch, positional_names
+from balancedp.batch.traits import Blur
 from balancedp.batch.tree import tensors_in
+from balancedp.batchnorm.pooling import is_scripted_batch_norm
 from balancedp.engine.budget import Budget
 from balancedp.engine.call import Call, Outcome
 from balancedp.engine.compiling import refuse_cuda_graphs, stance
@@ -42,6 +44,7 @@ class Engine:
         self._budget, self._pace = Budget(settings), Pace(settings.devices)
         self._reader = Reader(len(settings.devices), settings.dim)
         self._known: dict[Hashable, Knowledge] = {}
+        self._blur = Blur()
         self._names: tuple[Any, list[str]] = None, []
         self._warned: set[Hashable] = set()
         self._routes = Routes()
@@ -76,7 +79,7 @@ class Engine:
     def verify(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         with self._lock, torch.inference_mode(False), torch.enable_grad(), stance("force_eager"):
             task = self._task(module, args, kwargs, None)
-            known = self._known.get(task.signature()) or Knowledge.start(task)
+            known = self._known.get(self._key(task)) or Knowledge.start(task)
             step = self.settings.multiple_of
             size = min(task.batch.size, max(2 * step, self._most_for_verify(task) // step * step))
             while True:
@@ -150,6 +153,12 @@ class Engine:
                 "the module has lazy parameters, which each replica would initialise differently. "
                 "Run one batch through the bare module first, as in model.module(x)."
             )
+        synchronised = settings.sync_batchnorm and len(settings.devices) > 1
+        if synchronised and any(map(is_scripted_batch_norm, blueprint.modules)):
+            raise ValueError(
+                "sync_batchnorm=True cannot reach a BatchNorm layer inside TorchScript. Use the "
+                "module without torch.jit, freeze the layer with eval(), or drop sync_batchnorm."
+            )
         for compiled in blueprint.compiled if len(settings.devices) > 1 else ():
             refuse_cuda_graphs(compiled)
         batch = Batch(args, kwargs, self._positional_names(module), settings.batch_dims)
@@ -186,8 +195,12 @@ class Engine:
             self._names = key, positional_names(forward)
         return self._names[1]
 
-    def _knowledge(self, task: Task) -> Knowledge:
+    def _key(self, task: Task) -> Hashable:
         key = None if task.blueprint.lazy else task.signature()
+        return key if key in self._known else self._blur.apply(key)
+
+    def _knowledge(self, task: Task) -> Knowledge:
+        key = self._key(task)
         known = self._known.pop(key, None) or Knowledge.start(task)
         self._known[key] = known  # the most recent is last
         if len(self._known) > _MOST_SIGNATURES:

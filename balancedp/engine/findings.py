@@ -33,9 +33,7 @@ class Findings:
     calls: int = 0
     probes: int = 0
     units: int = 0  # the most that a probe has had
-    lapses: int = (
-        0  # calls on which an output that had only been 0 was not, and no probe could tell
-    )
+    lapses: int = 0  # calls on which an output that was always 0 was not, and no probe saw why
 
     def due(self, units: int) -> bool:
         """Whether to probe a batch with this many units: one batch can mislead."""
@@ -45,10 +43,7 @@ class Findings:
         if self.failure is None and joins <= {Join.ALONG, Join.ITEMS}:
             return False
         call = self.calls + 1
-        doubling = call & (call - 1) == 0
-        if self.failure is not None or Join.UNCLEAR in joins:
-            return doubling
-        return call == 2 or (doubling and call.bit_length() % 2 == 1)  # 4, 16, 64, ...
+        return call & (call - 1) == 0  # 2, 4, 8, ...
 
     def after(self, seen: Evidence | str, units: int) -> "Findings":
         """With one more probe's evidence, or the error that stopped it."""

@@ -86,7 +86,7 @@ def _trace(
     task: Task, sandbox: Sandbox, habits: Habits, starts: list[int], unit: int, loss_inside: bool
 ) -> tuple[Trace, int]:
     with torch.no_grad():
-        leaves = sandbox.inputs(task.batch.pick(starts, unit))
+        leaves = sandbox.inputs(task.batch.select([(start, unit) for start in starts]))
     replica, gauge = sandbox.replica(), _Gauge(sandbox.device)
     norms = BatchNormMode(NormCall.moments) if task.synchronised else contextlib.nullcontext()
     try:

@@ -16,10 +16,12 @@ from balancedp.engine.pace import Stopwatch
 from balancedp.engine.replay import run_for_replay
 from balancedp.engine.replica import Blueprint, Replica
 from balancedp.engine.shard import Shard
-from balancedp.engine.step import Step
+from balancedp.engine.step import ReplanError, Step
 from balancedp.engine.task import Goal
 from balancedp.engine.updates import Updates
 from balancedp.engine.workers import blame
+from balancedp.hardware.devices import CPU
+from balancedp.hardware.randomness import RandomState
 from balancedp.hardware.timer import Timer
 from balancedp.transport.copies import send, send_together
 from balancedp.transport.parcel import Parcel
@@ -57,7 +59,11 @@ def run_plain(step: Step) -> tuple[Any, Callable[[], None]]:
     shards = step.distribute(replayed=replayed)
     if grad:
         shards = attach_weights(task.blueprint.weights, shards, task.caller.streams, watch)
+    host = RandomState(CPU, host=True) if replayed and not step.habits.draws_on_host else None
     results = step.run({s.place: partial(work, s) for s in shards}, replaying=bool(replayed))
+    if host and (host.host_has_drawn() or (host.device_has_drawn() and {*step.devices} != {CPU})):
+        step.habits.draws_on_host = True  # on a branch that no probe took, so nothing recorded it
+        raise ReplanError
     pieces = [piece for own in results for piece in own]
     value = step.join(pieces, fetch)
     watch.forward.whole.stop()

@@ -1,8 +1,10 @@
 """Decides how one call is divided."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
+from balancedp.batch.rules import Join, for_output, output_name
 from balancedp.batch.tree import tensors_in
 from balancedp.engine.budget import Allowance, Budget, nothing_fits
 from balancedp.engine.findings import Findings
@@ -86,6 +88,7 @@ class Scheduler:
         self._check_caps(grain)
         allowances = self._allowances(recipe, grain)
         serving, warnings = self._serving(allowances)
+        warnings += self._idle_keys(findings)
         sizes, reason, balanced = self._sizes(serving, grain, recipe)
         if task.goal is Goal.LOSS and not recipe.loss_inside:
             reason += f"; loss_fn runs on the gathered outputs, since {findings.why_gathered()}"
@@ -103,6 +106,30 @@ class Scheduler:
                 sizes = fit_in_one_pass(sizes, caps, grain)
             plan = self._in_one_pass(sizes, allowances, whole_shards)
         return Schedule(plan, recipe, allowances, reason, False, whole_shards, balanced, warnings)
+
+    def _idle_keys(self, findings: Findings) -> tuple[tuple[Hashable, str], ...]:
+        """Keys that match nothing while some scalar goes without one: most likely misspelt."""
+        settings, goal = self._settings, self._task.goal
+        rules = findings.losses if settings.loss_fn is not None else findings.outputs
+        scalars = [p for p, rule in rules.items() if rule.join not in (Join.ALONG, Join.ITEMS)]
+        found = []
+        option: Any
+        for name, option in (
+            ("reduction", settings.reduction),
+            ("loss_count", settings.loss_count),
+        ):
+            if goal is Goal.OWN_LOSS or not isinstance(option, Mapping):
+                continue
+            bare = [output_name(path) for path in scalars if for_output(option, path) is None]
+            paths = [*findings.outputs, *findings.losses]
+            idle = [key for key in option if not any(for_output({key: 1}, p) for p in paths)]
+            if idle and bare:
+                text = (
+                    f"{name} has the keys {idle}, which match no output of this call, and none "
+                    f"for {', '.join(bare)}. Correct the keys, or remove them."
+                )
+                found.append(((name, "idle keys"), text))
+        return tuple(found)
 
     def _grain(self, smallest: int) -> Grain:
         pairs = self._task.blueprint.batch_norm and not self._task.synchronised
@@ -221,5 +248,5 @@ class Scheduler:
                 )
             if size > allowance.ceiling:
                 problem = f"{size} samples do not fit on {device}, and cannot be cut: {why}"
-                raise nothing_fits(self._settings, allowances, problem)
+                raise nothing_fits(self._settings, allowances, problem, sizes)
         return Plan(tuple((size,) if size else () for size in sizes))

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import torch
 
+from balancedp.batch.infer import merge
+from balancedp.batch.rules import Count, Join
 from balancedp.engine.compiling import Shapes, stance
 from balancedp.engine.findings import FULL_PROBE, Evidence, Findings
 from balancedp.engine.gauge import measure
@@ -16,13 +18,16 @@ from balancedp.engine.probe import Probe, describe
 from balancedp.engine.sandbox import Habits
 from balancedp.engine.task import BadCountError, Task
 from balancedp.engine.workers import Workers
+from balancedp.hardware.devices import CPU
 from balancedp.hardware.fitness import why_unfit
-from balancedp.hardware.memory import is_out_of_memory
+from balancedp.hardware.memory import free_memory, is_out_of_memory
 from balancedp.planning.footprint import Footprint
 
 T = TypeVar("T")
 _Shape = tuple[float, ...]
 _MOST_SHAPES = 64
+_LAST_TRIES = 4
+_WIDE = 16  # units in a second look at the scalars that the module itself returns
 
 
 @dataclass
@@ -66,7 +71,20 @@ class Study:
 
         counts = dict.fromkeys([max(size // self._unit, quick, 2), max(quick, 2), 2])
         seen = self._first_that_fits([look(units) for units in counts])
-        return findings.after(seen if isinstance(seen, Evidence) else describe(seen), self.units)
+        if isinstance(seen, Exception) and is_out_of_memory(seen) and findings.smallest is None:
+            # The memory may be back by now. If not, the host can show the rules as well.
+            seen = self._first_that_fits([look(2)] * _LAST_TRIES)
+            if not isinstance(seen, Evidence):
+                seen = self._on_host(look(max(quick, 2))) or seen
+        if not isinstance(seen, Evidence):
+            passing = is_out_of_memory(seen) and findings.smallest is None  # so it stays due
+            return findings.after(describe(seen), 0 if passing else self.units)
+        wide = min(self.units, len(samples) // self._unit, _WIDE)
+        if wide > max(counts) and _may_hide_a_mask(seen):
+            more = self._first_that_fits([look(wide)])
+            if isinstance(more, Evidence):
+                seen = replace(seen, outputs=merge(seen.outputs, more.outputs))
+        return findings.after(seen, self.units)
 
     def footprint(
         self, smallest: int, *, loss_inside: bool, enough: Callable[[Footprint], bool]
@@ -104,28 +122,47 @@ class Study:
         """Only once the call has succeeded: a bad batch must not teach anything."""
         self._known.findings = replace(findings, calls=findings.calls + 1)
 
+    def _on_host(self, job: Callable[[torch.device], Evidence]) -> Evidence | None:
+        blueprint = self._task.blueprint
+        copied = sum(t.numel() * t.itemsize for t in (*blueprint.weights, *blueprint.state))
+        if CPU in self._task.settings.devices or 4 * copied > free_memory(CPU):
+            return None
+        seen = self._run(0, partial(job, CPU))
+        return seen if isinstance(seen, Evidence) else None
+
+    def _run(self, place: int, job: Callable[[], T]) -> T | Exception:
+        # What torch says of such odd passes would only alarm the user.
+        with stance("force_eager"), warnings.catch_warnings(action="ignore"):
+            seen = self._workers.run({place: job}, self._task.caller, threading.Event()).pop(place)
+        if not isinstance(seen, BaseException):
+            return seen
+        if isinstance(seen, BadCountError) or not isinstance(seen, Exception):
+            raise seen
+        seen.__context__ = seen.__cause__ = None  # its frames hold the probe's tensors
+        return seen.with_traceback(None)
+
     def _first_that_fits(self, jobs: list[Callable[[torch.device], T]]) -> T | Exception:
         """Tries the jobs, from the largest, on each device in turn, while memory runs out."""
         settings = self._task.settings
         shares = settings.shares or [1] * len(settings.devices)
         places = sorted(range(len(shares)), key=lambda place: not shares[place])
-        devices = {settings.devices[place]: place for place in reversed(places)}
         for job in jobs:
-            for device, place in sorted(devices.items(), key=lambda item: places.index(item[1])):
+            for place in places:
+                device = settings.devices[place]
                 dtype = dict(self._task.caller.precision).get(device.type)
                 if device != settings.home and why_unfit(device, dtype):
                     continue
-                work = {place: partial(job, device)}
-                # What torch says of such odd passes would only alarm the user.
-                with stance("force_eager"), warnings.catch_warnings(action="ignore"):
-                    seen = self._workers.run(work, self._task.caller, threading.Event()).pop(place)
-                if not isinstance(seen, BaseException):
+                seen = self._run(place, partial(job, device))
+                if not (isinstance(seen, Exception) and is_out_of_memory(seen)):
                     return seen
-                if isinstance(seen, BadCountError) or not isinstance(seen, Exception):
-                    raise seen
-                # Its frames hold the probe's tensors.
-                seen.__context__ = seen.__cause__ = None
-                error = seen.with_traceback(None)
-                if not is_out_of_memory(error):
-                    return error
-        return error
+        return seen
+
+
+def _may_hide_a_mask(seen: Evidence) -> bool:
+    """Whether the module returns a scalar whose true denominator a few samples could miss."""
+    return any(
+        rule.join in (Join.MEAN, Join.SUM, Join.ZERO)
+        and rule.count is Count.SAMPLES
+        and not rule.stated
+        for rule in seen.outputs.values()
+    )

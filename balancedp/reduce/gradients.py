@@ -32,13 +32,16 @@ def reduce_gradients(
             totals[k] = _sum_in_torch(originals[k], grads, weights)
         else:
             packable.append(k)
-    for bucket in make_buckets([originals[k] for k in packable]):
+    dense = [originals[k] for k in packable]
+    # A small model must not need several times its size for staging.
+    limit = min(BUCKET_BYTES, max(1 << 20, sum(t.numel() * t.itemsize for t in dense) // 4))
+    for bucket in make_buckets(dense, limit):
         members = [packable[position] for position in bucket.members]
         rows = [[gradients[k] for k in members] for gradients in replicas]
         if bucket.slots:
             sums = bucket.views(_sum_bucket(bucket, rows, weights))
         else:
-            sums = [_sum_alone(originals[members[0]], [row[0] for row in rows], weights)]
+            sums = [_sum_alone(originals[members[0]], [row[0] for row in rows], weights, limit)]
         for k, total in zip(members, sums, strict=True):
             totals[k] = total
             for gradients in replicas:
@@ -68,15 +71,15 @@ def _sum_bucket(bucket: Bucket, rows: list[Gradients], weights: Weights) -> Tens
     return weighted_sum(flats, _chosen(weights, places, bucket.device), out=flats[0])
 
 
-def _sum_alone(original: Tensor, grads: Gradients, weights: Weights) -> Tensor:
-    """One large tensor, in slices of a bucket's size."""
+def _sum_alone(original: Tensor, grads: Gradients, weights: Weights, limit: int) -> Tensor:
+    """One large tensor, in slices of `limit` bytes."""
     places = [place for place, grad in enumerate(grads) if grad is not None]
     present = [grad for grad in grads if grad is not None]
     if not is_dense(original) or not original.numel():
         return _sum_in_torch(original, grads, weights)
     total = torch.empty_like(original, requires_grad=False)
     factors = _chosen(weights, places, total.device)
-    rows = max(1, len(total) * BUCKET_BYTES // total.nbytes)
+    rows = max(1, len(total) * limit // total.nbytes)
     for start in range(0, len(total), rows):
         parts = [send(grad[start : start + rows].to(total.dtype), total.device) for grad in present]
         weighted_sum(parts, factors, out=total[start : start + rows])

@@ -39,7 +39,7 @@ class Bucket:
         return flat
 
 
-def make_buckets(tensors: Sequence[Tensor]) -> list[Bucket]:
+def make_buckets(tensors: Sequence[Tensor], limit: int = BUCKET_BYTES) -> list[Bucket]:
     """Groups by device and dtype. Each slot keeps its tensor's strides, as channels-last needs."""
     buckets: list[Bucket] = []
     filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
@@ -50,7 +50,7 @@ def make_buckets(tensors: Sequence[Tensor]) -> list[Bucket]:
             continue
         item = tensor.element_size()
         bucket = filling.get(key)
-        if bucket is None or bucket.length * item >= BUCKET_BYTES:
+        if bucket is None or bucket.length * item >= limit:
             bucket = filling[key] = Bucket(*key)
             buckets.append(bucket)
         bucket.members.append(index)

@@ -63,7 +63,8 @@ def test_any_step_gives_the_bare_modules_gradients(
         if not probes_fail and torch._C._len_torch_dispatch_stack():  # only probes are watched
             return None
         card = cards[place]
-        too_large = card["holds"] is not None and size > card["holds"] * step
+        room = step if torch.is_grad_enabled() else 2 * step  # a pass with no graph needs less
+        too_large = card["holds"] is not None and size > card["holds"] * room
         # Only forward_backward can retry a backward, and only one that it runs piece by piece.
         late = route == "forward_backward" and loss != "whole batch"
         return (too_large or nth in card["hiccups"]) and (card["where"] if late else "forward")

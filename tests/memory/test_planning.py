@@ -146,7 +146,7 @@ def test_adams_state_has_its_room_from_the_first_step(sim, route, fused):
     model = sim.wrap(net, shares=(1, 1), loss_fn=nn.MSELoss())
     optimizers = [torch.optim.Adam(m.parameters(), 1e-4, fused=fused) for m in (net, twin)]
     x, y, plans = rand(1000, 256), rand(1000, 256), set()
-    limit(0, 30)
+    limit(0, 24)
     for _ in range(4):
         with never_out_of_memory():
             check_step(model, twin, route, x, y)

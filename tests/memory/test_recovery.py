@@ -272,3 +272,18 @@ def test_a_failed_pass_leaves_nothing_for_the_garbage_collector(sim, route, wher
         assert [torch.sim.memory_allocated(k) for k in (0, 1)] == before
     finally:
         gc.enable()
+
+
+def test_the_host_runs_the_probe_if_no_device_holds_two_samples(sim):
+    def body(self, x):
+        if x.device.type == "sim" and len(x) > 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return self.net(x)
+
+    net, twin = twins(Around(body))
+    x, y = rand(8, 6), rand(8, 5)
+    model = sim.wrap(net, loss_fn=nn.MSELoss())
+    model.forward_backward(x, target=y)
+    F.mse_loss(twin(x), y).backward()
+    same_gradients(net, twin)
+    assert model.plan.micro_batches == ((1,) * 6, (1,) * 2)

@@ -210,3 +210,17 @@ def test_the_wrappers_own_hooks_fire(rig):
     model, x, y = rig.wrap(net, loss_fn=nn.MSELoss()), rand(8, 6), rand(8, 5)
     model.register_forward_pre_hook(lambda module, args: (2 * args[0],))
     same(model.forward_backward(x, target=y), F.mse_loss(twin(2 * x), y))
+
+
+def test_a_hook_that_changes_the_loss_too_late_is_reported(sim):
+    model = sim.wrap(mlp(), loss_fn=nn.MSELoss())
+    model.register_forward_hook(lambda module, args, loss: 2 * loss)
+    with pytest.warns(UserWarning, match="after the gradients were computed"):
+        model.forward_backward(rand(8, 6), target=rand(8, 5))
+
+
+def test_a_forward_that_bypasses_the_wrapper_is_refused(sim):
+    model = sim.wrap(mlp(), loss_fn=nn.MSELoss())
+    model.forward = lambda x, target: x.sum()
+    with pytest.raises(TypeError, match="computed no gradients"):
+        model.forward_backward(rand(8, 6), target=rand(8, 5))

@@ -80,7 +80,7 @@ def test_a_cap_below_the_multiple(sim):
 def test_a_key_that_names_no_output_is_not_ignored_in_silence(sim, name):
     value = "sum" if name == "reduction" else lambda x, target: len(x)
     model = sim.wrap(mlp(), loss_fn=lambda o, y: {"loss": o.mean()}, **{name: {"los": value}})
-    with pytest.raises((ValueError, UserWarning), match=f"{name}.*'los'"):
+    with pytest.warns(UserWarning, match=f"{name}.*'los'"):
         model(rand(8, 6), target=rand(8, 5))
 
 

@@ -255,3 +255,14 @@ def test_a_module_that_fails_on_a_few_samples_is_split_as_stock_does(rig):
     with pytest.warns(UserWarning, match="multiple_of"):
         same(model(x), twin(x))
     assert model.plan.sizes == (8, 8)
+
+
+@pytest.mark.parametrize("masked", range(16))
+def test_one_masked_sample_shows_the_modules_own_denominator(sim, masked):
+    def masked_mean(self, x, mask):
+        return (self.net(x).square() * mask).sum() / mask.sum()
+
+    mask = torch.ones(16, 5, dtype=torch.float64)
+    mask[masked, 1:] = 0
+    with pytest.warns(UserWarning, match="loss_count"):
+        sim.wrap(Around(masked_mean))(rand(16, 6), mask)
