@@ -14,7 +14,18 @@ namespace balancedp {
 // Internal linkage, or the linker could give one instruction set's code to another.
 namespace {
 
-constexpr int kVectorsPerBlock = 4;
+// A block is one cache line of each source. The sum waits for memory, which keeps up best when
+// the sources advance in step.
+constexpr int64_t kBlock = 64;
+constexpr int64_t kPage = 4096;
+constexpr int64_t kLookAhead = 4 * kPage;
+
+// The processor's own prefetcher stops at the end of a page. This has the next address translated.
+inline void touch([[maybe_unused]] const char* address) {
+#ifdef __GNUC__
+  __builtin_prefetch(address, 0, 2);
+#endif
+}
 
 // Every source is read before `out` is written, so `out` may be one of them. Products are not
 // fused with the sums (see setup.py), so the bits equal the torch twin's on every processor.
@@ -22,28 +33,21 @@ template <class F>
 TARGET inline void sum_block(char* out, const char* const* sources,
                              const typename F::Vector* weights, int count, int64_t offset) {
   constexpr int kStep = F::kLanes * sizeof(typename F::Stored);
+  constexpr int kVectors = kBlock / kStep;
+  static_assert(kVectors * kStep == kBlock);
+  typename F::Vector sums[kVectors];
   const char* source = sources[0] + offset;
-  typename F::Vector a = weights[0] * F::load(source);
-  typename F::Vector b = weights[0] * F::load(source + kStep);
-  typename F::Vector c = weights[0] * F::load(source + 2 * kStep);
-  typename F::Vector d = weights[0] * F::load(source + 3 * kStep);
+  for (int v = 0; v < kVectors; ++v) sums[v] = weights[0] * F::load(source + v * kStep);
   for (int k = 1; k < count; ++k) {
     source = sources[k] + offset;
-    a = a + weights[k] * F::load(source);
-    b = b + weights[k] * F::load(source + kStep);
-    c = c + weights[k] * F::load(source + 2 * kStep);
-    d = d + weights[k] * F::load(source + 3 * kStep);
+    for (int v = 0; v < kVectors; ++v) sums[v] = sums[v] + weights[k] * F::load(source + v * kStep);
   }
-  F::store(out + offset, a);
-  F::store(out + offset + kStep, b);
-  F::store(out + offset + 2 * kStep, c);
-  F::store(out + offset + 3 * kStep, d);
+  for (int v = 0; v < kVectors; ++v) F::store(out + offset + v * kStep, sums[v]);
 }
 
 template <class F>
 TARGET void sum_range(const Job& job, int64_t begin, int64_t end) {
   constexpr int64_t kItem = sizeof(typename F::Stored);
-  constexpr int64_t kBlock = kVectorsPerBlock * F::kLanes * kItem;
 
   // Locals, since the compiler must assume that a store through `out` changes `job`.
   char* const out = job.out;
@@ -58,6 +62,9 @@ TARGET void sum_range(const Job& job, int64_t begin, int64_t end) {
   int64_t offset = begin * kItem;
   const int64_t stop = end * kItem;
   for (; stop - offset >= kBlock; offset += kBlock) {
+    if (offset % kPage < kBlock && stop - offset > kLookAhead) {
+      for (int k = 0; k < count; ++k) touch(sources[k] + offset + kLookAhead);
+    }
     sum_block<F>(out, sources, weights, count, offset);
   }
   if (offset == stop) return;
