@@ -1,5 +1,6 @@
 """NVML through the real pynvml: matching, the first guess, headroom and the report."""
 
+import gc
 import os
 import sys
 import uuid
@@ -23,6 +24,13 @@ ERRORS = [
 ]
 
 
+@pytest.fixture
+def torchs_figure():
+    """The free memory of the first device, on which other tests may have left tensors."""
+    gc.collect()
+    return 4 * GIB - torch.sim.memory_allocated(0)
+
+
 @pytest.mark.parametrize("visible", [(0, 1, 2), (2, 0, 1), (2,), (1, 0)], ids=str)
 def test_cards_are_matched_however_they_are_ordered_or_masked(nvml, sim, visible):
     cards = [nvml.add("twin", free=(k + 1) * GIB, max_clock=1000 + k) for k in range(3)]
@@ -39,16 +47,16 @@ def test_the_pci_address_is_the_last_resort(nvml, sim):
     assert [free_memory(sim.device(k)) for k in (0, 1)] == [2 * GIB, GIB]
 
 
-def test_a_device_that_nvml_does_not_list_gets_no_other_cards_figures(nvml, sim):
+def test_a_device_that_nvml_does_not_list_gets_no_other_cards_figures(nvml, sim, torchs_figure):
     card = nvml.add("a", free=GIB)
     card.properties.uuid, card.properties.pci_bus_id = uuid.UUID(int=1), 0x77
     nvml.show(card)
     assert card_of(sim.device(0)) is None
-    assert free_memory(sim.device(0)) == 4 * GIB
+    assert free_memory(sim.device(0)) == torchs_figure
 
 
-def test_devices_without_a_uuid_never_start_nvml(nvml, sim):
-    assert (guess_speed(sim.device(0)), free_memory(sim.device(0))) == (1.0, 4 * GIB)
+def test_devices_without_a_uuid_never_start_nvml(nvml, sim, torchs_figure):
+    assert (guess_speed(sim.device(0)), free_memory(sim.device(0))) == (1.0, torchs_figure)
     assert card_of(CPU) is None
     assert nvml.calls == 0
 
@@ -62,24 +70,24 @@ def test_a_mig_slice_has_its_own_memory_and_its_parents_clocks(nvml, sim):
     assert free_memory(sim.device(0)) == GIB
 
 
-def test_a_slice_that_leads_only_to_its_parent_keeps_torchs_memory(nvml, sim):
+def test_a_slice_that_leads_only_to_its_parent_keeps_torchs_memory(nvml, sim, torchs_figure):
     parent = nvml.add("A100", partitioned=1, free=GIB)
     parent.run({7: GIB, 8: GIB})
     nvml.show(nvml.add("A100 MIG 1g.5gb", parent=0))
     nvml.fail("ByUUID", pynvml.NVML_ERROR_NO_PERMISSION)
     card = card_of(sim.device(0))
     assert (card.is_slice, card.other_processes(), card.count_rivals()) == (True, None, 0)
-    assert free_memory(sim.device(0)) == 4 * GIB
+    assert free_memory(sim.device(0)) == torchs_figure
 
 
-@pytest.mark.parametrize(("nvml_free", "expected"), [(GIB, GIB), (0, 0), (9 * GIB, 4 * GIB)])
+@pytest.mark.parametrize(("nvml_free", "expected"), [(GIB, GIB), (0, 0), (9 * GIB, None)])
 def test_headroom_is_the_smaller_figure_plus_torchs_idle_cache(
-    nvml, sim, monkeypatch, nvml_free, expected
+    nvml, sim, monkeypatch, torchs_figure, nvml_free, expected
 ):
     nvml.show(nvml.add("a", total=16 * GIB, free=nvml_free))
     stats = {"reserved_bytes.all.current": 700, "allocated_bytes.all.current": 200}
     monkeypatch.setattr(torch.accelerator, "memory_stats", lambda _: stats)
-    assert free_memory(sim.device(0)) == expected + 500
+    assert free_memory(sim.device(0)) == (torchs_figure if expected is None else expected) + 500
 
 
 def test_the_wrapper_plans_within_nvmls_headroom(nvml, sim):
@@ -98,14 +106,14 @@ def test_old_drivers_answer_through_the_old_functions(nvml, sim):
     assert card_of(sim.device(0)).read().throttle_bits == 0x4
 
 
-def test_a_failed_query_costs_only_its_own_figure(nvml, sim):
+def test_a_failed_query_costs_only_its_own_figure(nvml, sim, torchs_figure):
     nvml.show(nvml.add("a", free=GIB))
     nvml.fail("Pcie", pynvml.NVML_ERROR_NOT_SUPPORTED)
     reading = card_of(sim.device(0)).read()
     assert (reading.pcie_width, reading.max_pcie_generation) == (None, None)
     assert (reading.clock_mhz, free_memory(sim.device(0))) == (1900, GIB)
     nvml.fail("MemoryInfo", pynvml.NVML_ERROR_NOT_SUPPORTED)
-    assert free_memory(sim.device(0)) == 4 * GIB
+    assert free_memory(sim.device(0)) == torchs_figure
 
 
 def test_a_name_that_does_not_decode(nvml):

@@ -14,7 +14,9 @@ from .scarcity import Saboteur, out_of_memory
 
 def holdings():
     tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
-    return [torch.sim.memory_allocated(k) for k in range(3)], tensors, set(threading.enumerate())
+    # Python lists autograd's own fixed threads only once they have run some of its code.
+    threads = {t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
+    return [torch.sim.memory_allocated(k) for k in range(3)], tensors, threads
 
 
 @both_routes

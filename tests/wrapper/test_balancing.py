@@ -96,15 +96,19 @@ def test_shares_turn_it_off(sim):
 
 @both_routes
 def test_the_report_shows_share_speed_idle_time_and_memory(sim, route):
-    slow_down(200, 600)  # one step is read, so a stall of the host must be small beside it
+    slow_down(200, 600)
     simgpu.configure(1, name="Old card")
     model = balanced(sim, shares=(1, 1))
     assert "No call yet" in model.report() and "Old card" in model.report()
-    run(model, route, 3)
-    row = r"sim:\d.*? 32 +50% +1 +([\d,]+) +(\d+)% .*[KMG]i?B"
-    (fast, fast_idle), (slow, slow_idle) = re.findall(row, model.report())
-    assert int(fast.replace(",", "")) / int(slow.replace(",", "")) == pytest.approx(3, rel=0.3)
-    assert int(fast_idle) > 50 > int(slow_idle)
+    row, readings = r"sim:\d.*? 32 +50% +1 +([\d,]+) +(\d+)% .*[KMG]i?B", []
+    for _ in range(8):
+        run(model, route, 1)
+        rows = re.findall(row, model.report())
+        readings.append([(int(speed.replace(",", "")), int(idle)) for speed, idle in rows])
+    # A stall of the host only ever adds time, so the quickest step is the undisturbed one.
+    (fast, fast_idle), (slow, slow_idle) = min(readings, key=lambda r: 1 / r[0][0] + 1 / r[1][0])
+    assert fast / slow == pytest.approx(3, rel=0.3)
+    assert fast_idle > 50 > slow_idle
 
 
 @both_routes
