@@ -4,13 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from balancedp.distributed.wrapper import BalancedDistributedDataParallel
     from balancedp.parallel import BalancedDataParallel
     from balancedp.reduce import weighted_sum
 
-__all__ = ["BalancedDataParallel", "weighted_sum"]
+__all__ = ["BalancedDataParallel", "BalancedDistributedDataParallel", "weighted_sum"]
 
 # Imported on first use, since torch takes seconds to load and `balancedp --help` must not.
-_HOMES = {"BalancedDataParallel": "balancedp.parallel", "weighted_sum": "balancedp.reduce"}
+_HOMES = {
+    "BalancedDataParallel": "balancedp.parallel",
+    "BalancedDistributedDataParallel": "balancedp.distributed.wrapper",
+    "weighted_sum": "balancedp.reduce",
+}
 
 
 def __getattr__(name: str) -> Any:

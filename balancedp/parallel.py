@@ -14,7 +14,7 @@ from balancedp.engine.compiling import never_compiled
 from balancedp.engine.engine import Engine
 from balancedp.engine.report import describe_call
 from balancedp.engine.scaling import loss_scaling
-from balancedp.engine.settings import LossCount, Settings
+from balancedp.engine.settings import LossCount, Settings, check_module, kept
 from balancedp.engine.verify import Verdict
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
@@ -169,8 +169,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         return describe_call(self._running().settings, self._running().last)
 
     def _configure(self, **changes: Any) -> None:
-        # Lists are copied, since a later edit of the user's would bypass the checks.
-        options = {**vars(self).get("_options", {}), **{k: _kept(v) for k, v in changes.items()}}
+        options = {**vars(self).get("_options", {}), **{k: kept(v) for k, v in changes.items()}}
         vars(self).update(_engine=Engine(Settings.check(self.module, options)), _options=options)
 
     def _running(self) -> Engine:
@@ -205,7 +204,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         if name in vars(self).get("_options", ()):
             value = vars(self)["_options"][name]
             # An option that was left out does not hide the module's attribute of that name.
-            return getattr(self.module, name, None) if value is None else _kept(value)
+            return getattr(self.module, name, None) if value is None else kept(value)
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -254,12 +253,6 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
 _STOCK = {name: getattr(nn.DataParallel, name) for name in _BYPASSED}
 
 
-def _kept(value: Any) -> Any:
-    if isinstance(value, range | map | filter) or hasattr(value, "__next__"):
-        return list(value)
-    return value.copy() if type(value) in (list, dict) else value
-
-
 def _check_module(module: Any, second: Any) -> None:
     if isinstance(module, numbers.Integral) and isinstance(second, nn.Module):
         raise TypeError(
@@ -267,10 +260,7 @@ def _check_module(module: Any, second: Any) -> None:
             "module comes first, and the sizes are found for you: BalancedDataParallel(module). "
             f"To fix them, pass each device's size, as in shares=[{module}, 32]."
         )
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"module must be an nn.Module, got {module!r}. Wrap a function in a module's forward."
-        )
+    check_module(module)
 
 
 def _is_registered(module: nn.Module | None, name: str) -> bool:

@@ -32,7 +32,7 @@ class Joiner:
     def _visit(self, path: Path, values: list[Any]) -> Any:
         rule, first = self.rules.get(path), values[0]
         if all(isinstance(value, Tensor) for value in values):
-            return self._tensor(path, values, rule)
+            return self.tensor(path, values, rule)
         lists = all(type(value) in (list, tuple) for value in values)
         if lists and rule is not None and rule.join is Join.ITEMS:
             items = type(first)(item for value in values for item in value)
@@ -55,7 +55,7 @@ class Joiner:
             "with one item for each sample, in the same structure from every piece."
         )
 
-    def _tensor(self, path: Path, values: list[Tensor], rule: Rule | None) -> Tensor:
+    def tensor(self, path: Path, values: list[Tensor], rule: Rule | None) -> Tensor:
         if rule is not None and rule.join is Join.ALONG:
             if len(values) == 1:
                 return self.fetch(values)[0]

@@ -44,9 +44,9 @@ class Batch:
         self._batch_dims = {self._spelled(str(key)): value for key, value in batch_dims.items()}
         self._whole = self._is_items if "items" in batch_dims.values() else None
         found = list(walk(self._template, whole=self._whole))
-        self._paths = [path for path, _ in found]
+        self.paths = [path for path, _ in found]
         self.leaves: Leaves = [leaf for _, leaf in found]
-        self.names = [self._spelled(dotted(path)) for path in self._paths]
+        self.names = [self._spelled(dotted(path)) for path in self.paths]
         self.reading = Reading(0, (Role(Kind.SHARED),) * len(found))
 
     def read(self, reader: Reader) -> None:
@@ -69,9 +69,14 @@ class Batch:
     def divisible(self) -> bool:
         return any(role.kind in (Kind.CUT, Kind.ITEMS) for role in self.reading.roles)
 
+    def looks_empty(self) -> bool:
+        """Where no samples were found: whether that is because there are none."""
+        lists = (value for value in self._template.values() if isinstance(value, list | tuple))
+        return not all(lists) or any(not tensor.numel() for tensor in tensors_in(self.leaves))
+
     def signature(self) -> Hashable:
         """What must stay the same for the module's results to keep their meaning."""
-        entries = zip(self._paths, self.names, self.leaves, self.reading.roles, strict=True)
+        entries = zip(self.paths, self.names, self.leaves, self.reading.roles, strict=True)
         found = {
             name: (role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
             if isinstance(leaf, Tensor)
@@ -133,7 +138,7 @@ class Batch:
         """These samples as one piece. With `only`, the other arguments' leaves are None."""
         columns = zip(*(self.shard(0, *span) for span in spans), strict=True)
         picked: Leaves = []
-        for path, column, role in zip(self._paths, columns, self.reading.roles, strict=True):
+        for path, column, role in zip(self.paths, columns, self.reading.roles, strict=True):
             if only not in (None, path[0]):
                 picked.append(None)
             elif role.kind is Kind.CUT:

@@ -14,13 +14,11 @@ from balancedp.engine.budget import Allowance, Budget, nothing_fits_beside
 from balancedp.engine.direct import can_run_direct, input_versions, run_direct
 from balancedp.engine.fused import NO_GRADIENT, run_fused
 from balancedp.engine.pace import Pace, Stopwatch
-from balancedp.engine.plain import run_plain
-from balancedp.engine.replica import Blueprint
+from balancedp.engine.plain import loss_snapshot, run_plain
 from balancedp.engine.schedule import Schedule, Scheduler
 from balancedp.engine.step import ReplanError, Step
 from balancedp.engine.study import Knowledge, Study
 from balancedp.engine.task import Goal, StrandedLossError, Task
-from balancedp.engine.updates import snapshot
 from balancedp.engine.workers import Workers
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.pieces import cut_shard
@@ -101,10 +99,7 @@ class Call:
         gathered = task.goal is Goal.LOSS and not schedule.recipe.loss_inside
         several = len(step.places) > 1
         fused = not (gathered or self._habits.foreign or (task.synchronised and several))
-        # A gathered loss runs as itself, and so changes its own buffers at once.
-        loss_fn, restore = task.settings.loss_fn, None
-        if gathered and isinstance(loss_fn, torch.nn.Module):
-            restore = snapshot(Blueprint(loss_fn, None, task.settings.home))
+        restore = loss_snapshot(task) if gathered else None
         try:
             value, finish = (run_fused if task.scale_loss and fused else run_plain)(step)
             if task.goal is Goal.OWN_LOSS:

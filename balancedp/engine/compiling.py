@@ -39,11 +39,11 @@ def never_compiled(function: F) -> F:
 
 
 def stance(
-    name: Literal["force_eager", "eager_on_recompile"],
+    name: Literal["force_eager", "eager_on_recompile"], needed: bool = True
 ) -> contextlib.AbstractContextManager[Any]:
     """For the whole process, so only the calling thread sets it. The user's own choice stands."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    if dynamo is None or dynamo._stance.stance != "default":
+    if not needed or dynamo is None or dynamo._stance.stance != "default":
         return contextlib.nullcontext()
     chosen: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance(name)
     return chosen

@@ -60,6 +60,15 @@ class Findings:
             gather=self.gather or seen.gather,
         )
 
+    def with_those_of(self, other: "Findings") -> "Findings":
+        """What both have shown. `other` has seen more samples."""
+        gather = self.gather or other.gather
+        if other.smallest is None:
+            failure = None if self.smallest else self.failure or other.failure
+            return replace(self, failure=failure, gather=gather)
+        seen = Evidence(other.outputs, other.losses, other.smallest, other.labels_in_module, gather)
+        return replace(self.after(seen, other.units), probes=self.probes)
+
     def why_gathered(self) -> str | None:
         if self.gather is not None or self.failure is not None:
             return self.gather or "the probe failed"
@@ -78,12 +87,7 @@ class Findings:
                 "groups, pass multiple_of; if an argument must not be cut, pass batch_dims."
             )
         path = _unsettled(self.recipe(goal).rules)
-        if path is None:
-            return None
-        return (
-            f"{output_name(path)} is not seen to be a row for each sample, a mean or a sum. Say "
-            'which with reduction="mean" or "sum", or give a mean\'s denominator with loss_count.'
-        )
+        return None if path is None else unknown_weight(path)
 
     def contradicted(self, goal: Goal, path: Path) -> tuple["Findings", "Findings"]:
         """For this call and for later ones, after real results broke a rule twice."""
@@ -97,6 +101,13 @@ class Findings:
         now = replace(self, losses=rules) if recipe.loss_inside else replace(self, outputs=rules)
         rare = recipe.rules.get(path) == Rule(Join.ZERO) and self.lapses < _MOST_LAPSES
         return now, replace(self, lapses=self.lapses + 1) if rare else now
+
+
+def unknown_weight(path: Path) -> str:
+    return (
+        f"{output_name(path)} is not seen to be a row for each sample, a mean or a sum. Say which "
+        'with reduction="mean" or "sum", or give a mean\'s denominator with loss_count.'
+    )
 
 
 def _unsettled(rules: Rules) -> Path | None:

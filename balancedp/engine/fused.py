@@ -21,7 +21,7 @@ NO_GRADIENT = (
 )
 
 
-class _Lane:
+class Lane:
     """One shard's gradients.
 
     A mean over labels is weighted by its piece's part of a total that no worker knows yet. So
@@ -45,14 +45,9 @@ class _Lane:
     def _run_piece(self, start: int, size: int) -> Piece:
         piece, replica, accept = self._step.forward(self._shard, start, size)
         try:
-            if piece.foreign:  # a critic that has just joined in, say
-                self._step.habits.foreign = True
-                raise ReplanError
-            path, loss = find_loss(piece.value, "loss_fn")
-            weight, count = self._weight(piece, path)
-            self.differentiable |= loss.requires_grad
-            if loss.requires_grad and (isinstance(weight, Tensor) or weight):
-                (loss * weight * self._scale).backward()
+            loss, count = self._weighted_loss(piece)
+            if loss is not None:
+                (loss * self._scale).backward()
             piece.value = self._step.set_down(self._shard, piece.value)
             self.accumulator.keep()
         except BaseException:
@@ -64,6 +59,17 @@ class _Lane:
             self.counts.append(count)
         accept()
         return piece
+
+    def _weighted_loss(self, piece: Piece) -> tuple[Tensor | None, Tensor | float | None]:
+        """None if it adds no gradient; and the piece's count, if the total is unknown."""
+        if piece.foreign:  # a critic that has just joined in, say
+            self._step.habits.foreign = True
+            raise ReplanError
+        path, loss = find_loss(piece.value, "loss_fn")
+        weight, count = self._weight(piece, path)
+        self.differentiable |= loss.requires_grad
+        adds = loss.requires_grad and (isinstance(weight, Tensor) or weight)
+        return loss * weight if adds else None, count
 
     def _weight(self, piece: Piece, path: Any) -> tuple[Tensor | float, Tensor | float | None]:
         """What the piece's loss is multiplied by, and its count if the total is unknown."""
@@ -91,11 +97,9 @@ class _Lane:
 def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
     """The detached result, and what hands the gradients over."""
     task, settings = step.task, step.task.settings
-    assert task.scale_loss is not None
     step.watch.forward.whole.start()
-    one = torch.ones((), device=settings.home, dtype=_scale_dtype(step))
-    scale = task.scale_loss(one).detach()
-    lanes = [_Lane(step, shard, send(scale, shard.device)) for shard in step.distribute()]
+    scale = scale_of(step)
+    lanes = [Lane(step, shard, send(scale, shard.device)) for shard in step.distribute()]
     results = step.run({lane.place: lane.run for lane in lanes})
     pieces = [piece for own in results for piece in own]
     if not any(lane.differentiable for lane in lanes):
@@ -104,7 +108,7 @@ def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
     sums = [lane.accumulator.sums for lane in lanes]
     with torch.no_grad():
         value = step.join(pieces, lambda parts: [send(t, settings.output_device) for t in parts])
-        weights = _corrections(lanes, settings.home)
+        weights = corrections(lanes, settings.home)
         inputs = [tensor for lane in lanes for tensor in lane.inputs]
         input_grads = [
             grad if grad is None else _times(grad, weights[k])
@@ -117,18 +121,20 @@ def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
     return value, partial(_deliver, step, [*task.blueprint.weights, *inputs], grads + input_grads)
 
 
-def _scale_dtype(step: Step) -> torch.dtype:
-    wide = any(
-        weight.dtype in (torch.float64, torch.complex128) for weight in step.task.blueprint.weights
-    )
-    return torch.float64 if wide else torch.float32
+def scale_of(step: Step) -> Tensor:
+    """What the caller multiplies the loss by."""
+    task = step.task
+    assert task.scale_loss is not None
+    wide = any(w.dtype in (torch.float64, torch.complex128) for w in task.blueprint.weights)
+    dtype = torch.float64 if wide else torch.float32
+    return task.scale_loss(torch.ones((), device=task.settings.home, dtype=dtype)).detach()
 
 
 def _times(grad: Tensor, factor: Tensor | float) -> Tensor:
     return grad * (send(factor, grad.device) if isinstance(factor, Tensor) else factor)
 
 
-def _corrections(lanes: list[_Lane], home: torch.device) -> Weights:
+def corrections(lanes: list[Lane], home: torch.device) -> Weights:
     """Each worker's guess of the total count, over the true total."""
     guesses = [lane.guess for lane in lanes if lane.guess is not None]
     if not guesses:

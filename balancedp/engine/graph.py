@@ -9,13 +9,18 @@ from torch import Tensor
 def leaves_behind(roots: Sequence[Tensor], until: Sequence[Tensor] = ()) -> Iterator[Tensor]:
     """The leaves that `roots` depend on, other than through the tensors in `until`."""
     yield from (root for root in roots if root.is_leaf and root.requires_grad)
+    for node in nodes_behind(roots, until):
+        if isinstance(getattr(node, "variable", None), Tensor):
+            yield node.variable
+
+
+def nodes_behind(roots: Sequence[Tensor], until: Sequence[Tensor] = ()) -> Iterator[Any]:
     seen: set[Any] = {None, *(tensor.grad_fn for tensor in until)}
     pending: list[Any] = list({root.grad_fn for root in roots} - seen)
     seen.update(pending)
     while pending:
         node = pending.pop()
-        if isinstance(getattr(node, "variable", None), Tensor):
-            yield node.variable
+        yield node
         for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)

@@ -17,8 +17,8 @@ from balancedp.engine.replay import run_for_replay
 from balancedp.engine.replica import Blueprint, Replica
 from balancedp.engine.shard import Shard
 from balancedp.engine.step import ReplanError, Step
-from balancedp.engine.task import Goal
-from balancedp.engine.updates import Updates
+from balancedp.engine.task import Goal, Task
+from balancedp.engine.updates import Updates, snapshot
 from balancedp.engine.workers import blame
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
@@ -29,6 +29,15 @@ from balancedp.transport.parcel import Parcel
 
 def run_plain(step: Step) -> tuple[Any, Callable[[], None]]:
     """The call's result, and what commits the loss module's buffers."""
+    task, value = step.task, run_pieces(step)[0]
+    if task.goal is not Goal.LOSS or step.recipe.loss_inside:
+        return value, lambda: None
+    _, kwargs = task.batch.arguments(task.batch.leaves)
+    return loss_of_gathered(task, value, [kwargs["target"]] if "target" in kwargs else [])
+
+
+def run_pieces(step: Step) -> tuple[Any, list[Piece]]:
+    """The joined result, and its parts."""
     task, watch = step.task, step.watch
     grad, plan = task.caller.grad, step.schedule.plan
     replayed = [k for k in step.places if grad and len(plan.micro_batches[k]) > 1]
@@ -67,10 +76,7 @@ def run_plain(step: Step) -> tuple[Any, Callable[[], None]]:
     pieces = [piece for own in results for piece in own]
     value = step.join(pieces, fetch)
     watch.forward.whole.stop()
-    if task.goal is not Goal.LOSS or step.recipe.loss_inside:
-        return value, lambda: None
-    del shards, results, pieces
-    return _gathered_loss(step, value)
+    return value, pieces
 
 
 def _run_piece(
@@ -116,12 +122,17 @@ class _Finish(torch.autograd.Function):
         return None, None
 
 
-def _gathered_loss(step: Step, output: Any) -> tuple[Any, Callable[[], None]]:
-    task, device = step.task, step.task.settings.output_device
-    _, kwargs = task.batch.arguments(task.batch.leaves)
-    target = (
-        [map_tensors(kwargs["target"], lambda t: send(t, device))] if "target" in kwargs else []
-    )
+def loss_snapshot(task: Task) -> Callable[[], None]:
+    """A gathered loss runs as itself, and so changes its own buffers at once. This undoes that."""
+    loss_fn = task.settings.loss_fn
+    if not isinstance(loss_fn, nn.Module):
+        return lambda: None
+    return snapshot(Blueprint(loss_fn, None, task.settings.home))
+
+
+def loss_of_gathered(task: Task, output: Any, target: list[Any]) -> tuple[Any, Callable[[], None]]:
+    device = task.settings.output_device
+    target = map_tensors(target, lambda tensor: send(tensor, device))
     loss_fn: Any = task.settings.loss_fn
     commit: Callable[[], None] = lambda: None  # noqa: E731
     try:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from balancedp.engine.call import Outcome
 from balancedp.engine.settings import Settings
@@ -44,10 +45,7 @@ def describe_call(settings: Settings, last: Outcome | None) -> str:
                 format_bytes(free) if math.isfinite(free) else "-",
             )
         )
-    widths = [max(len(row[k]) for row in rows) for k in range(len(_HEADER))]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    ]
+    lines = table(rows)
     lines.append(f"Split: {schedule.reason.rstrip('.')}.")
     warnings = dict(schedule.warnings)
     for place, device in enumerate(settings.devices):
@@ -60,12 +58,19 @@ def describe_call(settings: Settings, last: Outcome | None) -> str:
             by_user = len(pieces) <= -(-sum(pieces) // allowance.limit)
             cause = "max_micro_batch" if by_user else "its memory"
             lines.append(f"{device} runs micro-batches because of {cause}.")
-    lines += _hindrances(settings)
+    lines += hindrances(settings)
     lines.append(f"Reduction: {reduction_path(settings.home)}.")
     return "\n".join(lines)
 
 
-def _hindrances(settings: Settings) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
+
+
+def hindrances(settings: Settings) -> list[str]:
     """What slows the cards down, as things stand now."""
     devices, lines = list(dict.fromkeys(settings.devices)), []
     for device in devices:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors, tensors_in
@@ -36,6 +36,8 @@ class Habits:
     dropout: bool = False  # at a rate above 0, also where it was held still
     loss_writes_outside: bool = False  # as a running metric does, or a critic in a closure
     foreign: bool = False  # gradients flow to tensors outside the module, loss and arguments
+    collective: bool = False  # it communicates with other processes
+    reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
 
 
 class Watcher(TorchDispatchMode):
@@ -65,10 +67,17 @@ class Watcher(TorchDispatchMode):
         for generator, state in self._generators.values():
             generator.set_state(state)
 
+    def refuse_collective(self) -> None:
+        """The other processes are not probing, so it would hang or meet the wrong partner."""
+        self._habits.collective = True
+        raise RuntimeError("it communicates with other processes, which a probe cannot do")
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if "c10d" in getattr(func, "namespace", ""):
+            self.refuse_collective()
         names, writes, random, allocates = _describe(func)
         named = {**dict(zip(names, args, strict=False)), **kwargs} if writes or random else {}
         if writes and self._own is not None and named.get("training", True):
@@ -122,6 +131,13 @@ class Watcher(TorchDispatchMode):
             count = 1 if named.get("replacement") else result.shape[-1]
             result.copy_(positional[0].topk(count).indices)
         return result
+
+
+def refuse_in_probe() -> None:
+    """For communication that a watcher cannot see."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, Watcher):
+            mode.refuse_collective()
 
 
 @functools.cache

@@ -58,7 +58,7 @@ class Scheduler:
             why = "no argument is a tensor, so every device gets them all. Name the list of "
             return self._as_stock((1,) * count, f'{why}samples in batch_dims={{...: "items"}}.')
         if not self._size or task.blueprint.lazy:
-            return self._alone("there is nothing to split")
+            return self.alone("there is nothing to split")
         if batch.reading.doubt is not None:
             return self._as_stock(equal_split(self._size, count), batch.reading.doubt)
         if count > 1:
@@ -79,7 +79,7 @@ class Scheduler:
         count, grain = len(settings.devices), self._grain(findings.smallest or 1)
         if doubt is not None and task.goal is Goal.LOSS:
             warning = f"The first device takes the whole batch, because {doubt}"
-            return replace(self._alone(doubt), warnings=(("doubt", warning),) * (self._size > 1))
+            return replace(self.alone(doubt), warnings=(("doubt", warning),) * (self._size > 1))
         if doubt is not None:
             sizes = equal_split(self._size, count, settings.multiple_of)
             if any(0 < size < grain.smallest for size in sizes):
@@ -224,7 +224,7 @@ class Scheduler:
             reason += f"; the step is faster without {', '.join(idle)}, which is retried at times"
         return sizes, reason, (kind, serving)
 
-    def _alone(self, reason: str) -> Schedule:
+    def alone(self, reason: str) -> Schedule:
         sizes = (self._size, *[0] * (len(self._settings.devices) - 1))
         allowances = self._budget.allowances(self._task, None, Grain(), measured=False)
         self._in_one_pass(sizes, allowances, reason)

@@ -40,7 +40,8 @@ class Settings:
         return self.devices[0]
 
     @classmethod
-    def check(cls, module: nn.Module, given: Mapping[str, Any]) -> Self:
+    def check(cls, module: nn.Module, given: Mapping[str, Any], each: str = "device") -> Self:
+        """Lists have an entry for `each` device or rank."""
         devices, named = _devices(given["device_ids"])
         in_place = not devices
         devices = devices or [CPU]
@@ -58,7 +59,7 @@ class Settings:
             )
         step = _integer("multiple_of", given["multiple_of"], least=1)
         # Lists that were written for the absent accelerators are still checked against them.
-        count = named if in_place else len(devices)
+        count = _Count(named if in_place else len(devices), each)
         shares = _shares(given["shares"], count)
         caps = _for_each("max_micro_batch", given["max_micro_batch"], count, least=step)
         reserves = _for_each("reserve_memory", given["reserve_memory"], count, least=0)
@@ -78,6 +79,20 @@ class Settings:
             max_micro_batch=caps[: len(devices)],
             reserve_memory=reserves[: len(devices)],
             sync_batchnorm=given["sync_batchnorm"],
+        )
+
+
+def kept(value: Any) -> Any:
+    """A copy, since a later edit of the user's would bypass the checks."""
+    if isinstance(value, range | map | filter) or hasattr(value, "__next__"):
+        return list(value)
+    return value.copy() if type(value) in (list, dict) else value
+
+
+def check_module(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"module must be an nn.Module, got {module!r}. Wrap a function in a module's forward."
         )
 
 
@@ -119,23 +134,29 @@ def _integer(name: str, value: Any, *, least: int | None = None) -> int:
     return int(value)
 
 
-def _check_length(name: str, values: list[Any], devices: int | None) -> None:
-    if not values or (devices is not None and len(values) != devices):
-        raise ValueError(
-            f"{name} has {len(values)} entries, {values}, for {devices or 1} devices. Give one "
-            "for each entry of device_ids."
-        )
+@dataclass(frozen=True)
+class _Count:
+    number: int | None
+    each: str
+
+    def check(self, name: str, values: list[Any]) -> None:
+        if not values or (self.number is not None and len(values) != self.number):
+            unit = "entry of device_ids" if self.each == "device" else self.each
+            raise ValueError(
+                f"{name} has {len(values)} entries, {values}, for {self.number or 1} {self.each}s. "
+                f"Give one for each {unit}."
+            )
 
 
-def _for_each(name: str, value: Any, devices: int | None, *, least: int) -> tuple[int | None, ...]:
+def _for_each(name: str, value: Any, count: _Count, *, least: int) -> tuple[int | None, ...]:
     values = _listed(value)
     if values is None:
-        values = [value] * (devices or 1)
-    _check_length(name, values, devices)
+        values = [value] * (count.number or 1)
+    count.check(name, values)
     return tuple(None if each is None else _integer(name, each, least=least) for each in values)
 
 
-def _shares(shares: Any, devices: int | None) -> tuple[float, ...] | None:
+def _shares(shares: Any, count: _Count) -> tuple[float, ...] | None:
     if shares is None:
         return None
     values = _listed(shares)
@@ -144,7 +165,7 @@ def _shares(shares: Any, devices: int | None) -> tuple[float, ...] | None:
             f"shares must be a list of numbers, got {shares!r}. Write, for example, [3, 1], or "
             "None to balance by speed."
         )
-    _check_length("shares", values, devices)
+    count.check("shares", values)
     if not all(math.isfinite(value) and value >= 0 for value in values) or not any(values):
         raise ValueError(
             f"shares must be finite and not negative, with at least one above 0, got {values}. "

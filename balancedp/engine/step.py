@@ -144,7 +144,7 @@ class Step:
         timed = {k: partial(self._timed, k, job, compiling) for k, job in jobs.items()}
         in_turn = len(jobs) > 1 and (compiling or self._must_take_turns(replaying))
         frozen = self.compiled and not compiling
-        with stance("eager_on_recompile") if frozen else contextlib.nullcontext():
+        with stance("eager_on_recompile", frozen):
             outcomes = self._workers.run(timed, task.caller, self._stop, in_turn=in_turn)
         failed = [k for k, outcome in outcomes.items() if isinstance(outcome, BaseException)]
         if not failed:

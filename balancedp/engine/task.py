@@ -94,8 +94,10 @@ class Task:
             "Return how many terms the piece's mean runs over."
         )
 
-    def run(self, recipe: Recipe, replica: Replica, leaves: Leaves, piece: Piece) -> None:
-        """Fills in `piece`."""
+    def run(
+        self, recipe: Recipe, replica: Replica | Blueprint, leaves: Leaves, piece: Piece
+    ) -> None:
+        """Fills in `piece`. With a blueprint, the module itself runs."""
         for path, rule in recipe.rules.items():
             if rule.count is Count.USER:  # first, since forward may change its arguments
                 piece.user_counts[path] = self.user_count(leaves, path) or 0.0

@@ -25,8 +25,9 @@ class Balancer:
     slow each other down. The team that is not in use is tried again now and then.
     """
 
-    def __init__(self, speeds: Sequence[float]) -> None:
-        """`speeds` is a first guess, in any unit."""
+    def __init__(self, speeds: Sequence[float], *, keep_all: bool = False) -> None:
+        """`speeds` is a first guess, in any unit. With `keep_all`, the team never changes."""
+        self._keep_all = keep_all
         self._everyone: Team = tuple(range(len(speeds)))
         self._costs = Costs.from_speeds(np.array(speeds, dtype=float))  # behind today's sizes
         self._history = History(self._everyone, self._costs)
@@ -36,7 +37,7 @@ class Balancer:
         self._use_all = True  # until measured, no member of the team is left out
         self._warm_up = _WarmUp()
         self._strays = 0
-        self._typical_total, self._largest_work = 0, 0.0
+        self.typical_total, self._largest_work = 0, 0.0
         self._since_trial, self._trial_gap = 0, _FIRST_TRIAL
         self.steps = 0
 
@@ -53,7 +54,7 @@ class Balancer:
     def speeds(self) -> list[float]:
         """Each device's speed relative to the fastest, on its share of a typical batch."""
         costs = self._history.costs
-        sizes = np.maximum(costs.split(self._everyone, self._typical_total, Grain()), 1)
+        sizes = np.maximum(costs.split(self._everyone, self.typical_total, Grain()), 1)
         per_sample = costs.per_sample * (1 + costs.knee / sizes)
         return list((per_sample.min() / per_sample).tolist())
 
@@ -81,8 +82,10 @@ class Balancer:
             self._trial_gap = _FIRST_TRIAL
         # What would suit one short batch is no reason to change the plan for all the others.
         total, scale = self._history.typical_batch()
-        self._typical_total = total
-        if not self._change_team(total, scale):
+        self.typical_total = total
+        if self._keep_all:
+            self._rebalance(total, scale)
+        elif not self._change_team(total, scale):
             self._rebalance(total, scale)
             self._consider_trial(timing, now=any(changes) and self.team != self._everyone)
 
@@ -91,7 +94,8 @@ class Balancer:
         if key not in self._splits:
             if len(self._splits) > 1024:
                 self._splits.clear()
-            self._splits[key] = self._costs.split(self.team, *key, use_all=self._use_all)
+            use_all = self._use_all or self._keep_all
+            self._splits[key] = self._costs.split(self.team, *key, use_all=use_all)
         return self._splits[key]
 
     def _follow_stray(self, timing: Timing) -> bool:
@@ -119,8 +123,9 @@ class Balancer:
             self._splits = {(total, self._grain): now}
         if costs.lower_bound(self.team, total, scale) >= goal and not costs.knee.any():
             return
-        if costs.step_time(costs.split(self.team, total, self._grain), scale) < goal:
-            self._costs, self._splits, self._use_all = costs, {}, False
+        best = costs.split(self.team, total, self._grain, use_all=self._keep_all)
+        if costs.step_time(best, scale) < goal:
+            self._costs, self._splits, self._use_all = costs, {(total, self._grain): best}, False
 
     def _change_team(self, total: int, scale: float) -> bool:
         """Moves to a team that is clearly faster than this one can be."""

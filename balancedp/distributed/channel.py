@@ -1,0 +1,148 @@
+"""Small messages between the ranks, on a gloo group beside the one that carries gradients."""
+
+import contextlib
+import io
+import pickle
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
+
+from balancedp.hardware.memory import is_out_of_memory
+
+T = TypeVar("T")
+_FIRST_ROUND = 2048  # bytes from each rank; a longer message takes a second round
+_HEADER = 8
+_channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, Channel]" = weakref.WeakKeyDictionary()
+
+
+def channel_of(group: dist.ProcessGroup, device: torch.device) -> "Channel":
+    """All wrappers share one, so that ranks which call different wrappers find out."""
+    if group not in _channels:
+        _channels[group] = Channel(group, device)
+    return _channels[group]
+
+
+class Channel:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        backend: Any = group._get_backend(device)
+        self._timeout = backend.options._timeout
+        # Not by new_group, which ranks outside `group` would have to call too.
+        store = PrefixStore("balancedp/", group.get_group_store())
+        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+        self._lost: str | None = None
+        self._owed = False
+
+    @contextlib.contextmanager
+    def duty(self) -> Iterator[None]:
+        """The others wait for an exchange in here, so an error before it is sent in its place."""
+        outer, self._owed = self._owed, True
+        try:
+            yield
+        except Exception as error:
+            if self._owed:
+                self.fail(error)
+            raise
+        finally:
+            self._owed = outer
+
+    def promise(self) -> None:
+        """Within a `duty`: another exchange is to follow."""
+        self._owed = True
+
+    def exchange(self, topic: str, message: T) -> list[T]:
+        """Every rank's message. Raises if a rank has failed, is gone, or is doing something else.
+
+        `topic` completes the sentence "This rank is ...".
+        """
+        letters = self._gather((topic, None, message))
+        for rank, (_, failure, _) in enumerate(letters):
+            if failure is not None:
+                memory, text = failure
+                kind = torch.OutOfMemoryError if memory else RuntimeError
+                raise kind(f"rank {rank} failed, so every rank gives up this step. {text}")
+        for rank, (other, _, _) in enumerate(letters):
+            if other != letters[0][0]:
+                raise RuntimeError(
+                    f"the ranks are out of step: rank 0 is {letters[0][0]}, while rank {rank} is "
+                    f"{other}. Every rank must make the same calls in the same order. For a call "
+                    "on one rank alone, use model.module."
+                )
+        return [each for _, _, each in letters]
+
+    def check_alike(self, topic: str, values: Mapping[str, Any], fix: str) -> None:
+        everyone = self.exchange(topic, values)
+        for name, first in everyone[0].items():
+            for rank, other in enumerate(everyone):
+                if other[name] != first:
+                    raise ValueError(
+                        f"the ranks disagree on {name}: it is {first} on rank 0 and {other[name]} "
+                        f"on rank {rank}. {fix}"
+                    )
+
+    def fail(self, error: Exception) -> None:
+        """Takes the place of an `exchange`, which then raises on the other ranks."""
+        if self._lost is None:
+            text = f"{type(error).__name__}: {str(error)[:1500]}"
+            self._gather(("", (is_out_of_memory(error), text), None))
+
+    @contextlib.contextmanager
+    def collective(self) -> Iterator[None]:
+        """Explains the failure of a collective, after which no other is worth waiting for."""
+        try:
+            yield
+        except RuntimeError as error:
+            if is_out_of_memory(error) or self._lost is not None:
+                raise
+            self._lost = (
+                f"rank {self.rank} has lost another rank, which has died or has not answered "
+                f"within the group's timeout of {self._timeout.total_seconds():g} s. See the other "
+                "ranks' logs, and restart from a checkpoint. If a rank is only slow, pass a longer "
+                "timeout= to init_process_group."
+            )
+            raise RuntimeError(self._lost) from error
+
+    def _gather(self, letter: Any) -> list[Any]:
+        if self._lost is not None:
+            raise RuntimeError(self._lost)
+        stream = io.BytesIO()
+        _Pickler(stream).dump(letter)
+        data = stream.tell().to_bytes(_HEADER, "little") + stream.getvalue()
+        self._owed = False
+        rows = self._round(data[:_FIRST_ROUND], _FIRST_ROUND)
+        longest = _HEADER + max(int.from_bytes(row[:_HEADER], "little") for row in rows)
+        if longest > _FIRST_ROUND:
+            rows = self._round(data, longest)
+        return [pickle.loads(row[_HEADER:]) for row in rows]
+
+    def _round(self, data: bytes, width: int) -> list[memoryview]:
+        table = np.zeros((self.size + 1, width), np.uint8)
+        table[0, : len(data)] = np.frombuffer(data, np.uint8)
+        # Gloo's thread is not in inference mode, and could not write such tensors.
+        with torch.inference_mode(False), self.collective():
+            own, *rows = map(torch.from_numpy, table)
+            self._gloo.allgather([rows], [own]).wait()
+        return [row.data for row in table[1:]]
+
+
+class _Pickler(pickle.Pickler):
+    """Tensors arrive detached on the host, without the rest of their storage."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return NotImplemented
+        dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg()
+        flat = dense.reshape(-1).clone(memory_format=torch.contiguous_format)
+        return _tensor, (flat.view(torch.uint8).numpy().tobytes(), value.dtype, tuple(value.shape))
+
+
+def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if not data:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)

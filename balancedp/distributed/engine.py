@@ -1,0 +1,129 @@
+"""The engine for one rank's device, and the backward pass of forward_backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from balancedp.batch.rules import find_loss
+from balancedp.batch.split import Batch
+from balancedp.batch.tree import map_tensors
+from balancedp.distributed.call import RankCall
+from balancedp.distributed.nodes import Factor, reweigh
+from balancedp.distributed.team import Team
+from balancedp.engine.engine import Engine
+from balancedp.engine.fused import NO_GRADIENT
+from balancedp.engine.settings import Settings
+from balancedp.engine.task import Goal
+from balancedp.engine.workers import CallerState
+from balancedp.hardware.memory import is_out_of_memory
+
+Scale = Callable[[Tensor], Tensor]
+
+
+class RankEngine(Engine):
+    def __init__(self, settings: Settings, team: Team) -> None:
+        super().__init__(settings)
+        self.team = team
+        self._unread: str | None = None
+        self._open: RankCall | None = None  # the call whose backward is ours to run
+
+    def run_alone(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Outputs without gradients need nothing of the other ranks."""
+        self.team.roster.pass_over()
+        if self.team.opaque is not None:
+            return module(*args, **kwargs)
+        return self.run(module, args, kwargs)
+
+    def run_together(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], scale: Scale | None
+    ) -> Any:
+        # Whatever made an input gets the gradient of this rank's own loss, as under DDP. If
+        # that is another of these wrappers, it applies the weight itself.
+        inverse = Factor()
+
+        def unweighed(tensor: Tensor) -> Tensor:
+            crosses = tensor.requires_grad and not isinstance(tensor, nn.Parameter)
+            return reweigh(tensor, inverse) if crosses else tensor
+
+        if torch.is_grad_enabled():
+            args, kwargs = map_tensors((args, kwargs), unweighed)
+        with self._lock:
+            task = self._task(module, args, kwargs, scale)
+            self._budget.begin_call()
+            parts = self._knowledge(task), self._workers, self._budget, self._pace, self.warn
+            call = RankCall(task, *parts, self.team, self._unread)
+            try:
+                value, self.last = call.run()
+            except torch.OutOfMemoryError:
+                self._budget.forget_failures()
+                raise
+        inverse.value = 1 / (call.row_factor or 1.0)
+        if task.caller.grad:
+            self.team.reduction.expect(by_user=scale is None)
+        if scale is None:
+            call.commit()
+        else:
+            self._open = call
+        return value.mean() if task.goal is Goal.OWN_LOSS else value
+
+    def backward(self, box: list[Any], scale: Scale) -> Any:
+        """The detached result. It empties `box`, so that a failure can free the graph."""
+        call, self._open = self._open, None
+        if call is None:
+            raise TypeError(
+                "forward is overridden and did not call BalancedDistributedDataParallel.forward, "
+                "so forward_backward has nothing to differentiate. Call super().forward(...) in it."
+            )
+        try:
+            if not find_loss(box[0], "loss_fn")[1].requires_grad:
+                raise RuntimeError(NO_GRADIENT)
+            result = map_tensors(box[0], Tensor.detach, result=True)
+            with CallerState([self.settings.home]).autocast(enabled=False):
+                self._differentiate(call, box, scale)
+            self.team.reduction.conclude()
+        except BaseException:
+            call.undo()
+            raise
+        call.commit()
+        return result
+
+    def _differentiate(self, call: RankCall, box: list[Any], scale: Scale) -> None:
+        reduction = self.team.reduction
+        try:
+            if not self._fits(call, box, scale):
+                call.recover()
+                reduction.recovered()
+        except Exception as error:
+            if reduction.computed and not is_out_of_memory(error):  # so it was the all-reduce
+                with self.team.channel.collective():
+                    raise
+            self._budget.forget_failures()
+            reduction.abandon(error)
+            raise
+
+    def _fits(self, call: RankCall, box: list[Any], scale: Scale) -> bool:
+        try:
+            scale(find_loss(box.pop(), "loss_fn")[1]).backward()
+        except Exception as error:
+            if not is_out_of_memory(error) or not call.recoverable or self.team.reduction.computed:
+                raise
+            return False
+        return True
+
+    def _read(self, batch: Batch) -> None:
+        """As under DDP, a batch that cannot be read still runs, in one pass."""
+        self._unread = None
+        super()._read(batch)
+        if batch.size and batch.reading.doubt is None:
+            return
+        try:
+            batch.read(self._reader)
+        except ValueError as error:
+            self._unread = str(error)
+            return
+        if batch.size or not batch.looks_empty():
+            self._unread = batch.reading.doubt or (
+                'no argument is a tensor. Name the list of samples in batch_dims={...: "items"}.'
+            )

@@ -1,0 +1,78 @@
+"""The distributed wrapper's own arguments, checked for all ranks and narrowed to one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from balancedp.distributed.channel import Channel
+from balancedp.engine.settings import Settings
+from balancedp.planning.plan import Grain
+
+
+def check(module: nn.Module, options: Mapping[str, Any], ranks: int) -> Settings:
+    """Lists keep an entry for each rank."""
+    fixed = {"device_ids": ["cpu"] * ranks, "output_device": None, "sync_batchnorm": False}
+    return Settings.check(module, {"dim": 0, **options, **fixed}, each="rank")
+
+
+def narrowed(everyones: Settings, ddp: DistributedDataParallel, rank: int) -> Settings:
+    tensors = (*ddp.module.parameters(), *ddp.module.buffers())
+    return replace(
+        everyones,
+        devices=(ddp.device,),
+        output_device=ddp.device,
+        in_place=any(tensor.device != ddp.device for tensor in tensors),
+        dim=ddp.dim,
+        shares=None,
+        max_micro_batch=(everyones.max_micro_batch[rank],),
+        reserve_memory=(everyones.reserve_memory[rank],),
+    )
+
+
+def check_alike(settings: Settings, channel: Channel) -> None:
+    own = {
+        "shares": settings.shares,
+        "multiple_of": settings.multiple_of,
+        "reduction": settings.reduction,
+        "loss_fn": "given" if settings.loss_fn is not None else None,
+        "loss_count": "given" if settings.loss_count is not None else None,
+    }
+    channel.check_alike("making a wrapper", own, "Pass the same on every rank.")
+
+
+def grain_of(module: nn.Module, settings: Settings) -> Grain:
+    """BatchNorm cannot train on one sample."""
+    layers = [m for m in module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    pairs = any(not isinstance(layer, nn.SyncBatchNorm) for layer in layers)
+    return Grain(settings.multiple_of, 2 if pairs else 1)
+
+
+def is_synchronised(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
+
+
+def why_opaque(ddp: DistributedDataParallel, settings: Settings) -> str | None:
+    """Why throwaway replicas cannot stand in for the module."""
+    if is_synchronised(ddp.module):
+        return "it has SyncBatchNorm"
+    if ddp.mixed_precision is not None:
+        return "DDP's mixed_precision swaps its weights"
+    return "it is on several devices" if settings.in_place else None
+
+
+def refuse_other_reducers(ddp: DistributedDataParallel) -> None:
+    """They bypass the forward pass in which the weights are found."""
+    if ddp._delay_all_reduce_all_params:
+        raise ValueError(
+            "delay_all_reduce_named_params names every trainable parameter, which turns off the "
+            "part of DDP that this wrapper builds on. Leave at least one out."
+        )
+    if ddp._use_python_reducer:
+        raise ValueError(
+            f"torch._dynamo.config.optimize_ddp is {torch._dynamo.config.optimize_ddp!r}, which "
+            "turns off the part of DDP that this wrapper builds on. Leave it at its default."
+        )

@@ -1,0 +1,115 @@
+"""The batch sampler that follows the wrapper's split."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from torch.utils.data import Sampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from balancedp.distributed.order import Order, whole
+from balancedp.distributed.splits import Splits
+from balancedp.distributed.sweep import Sweep
+
+_DEEPEST = 12  # frames between a DataLoader and its sampler
+
+
+class BalancedBatchSampler(Sampler[list[int]]):
+    """This rank's part of each global batch. `model.batch_sampler` makes one."""
+
+    def __init__(self, order: Order, splits: Splits) -> None:
+        self._order, self._splits = order, splits
+        self._epoch = self._resume_at = 0
+        self._sweep: Sweep | None = None  # the latest to have begun
+        self._in_sweep = False  # whether state_dict describes that sweep, or the next
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return _Cursor(self)
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, on every rank."""
+        return -(-self._order.end // self._order.global_batch_size)
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @property
+    def stand_in(self) -> bool:
+        """Whether the batch in hand only stands in for an empty shard. Leave it out of metrics."""
+        issue = self._sweep and self._sweep.current
+        return bool(issue and issue.stand_ins and not issue.sizes[self._splits.rank])
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the order of the next pass. For the epoch of a loaded state, it still resumes."""
+        if whole("epoch", epoch, 0) != self._epoch:
+            self._epoch, self._resume_at, self._in_sweep = int(epoch), 0, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the loop has received; the same on every rank."""
+        position = self._sweep.reached if self._sweep and self._in_sweep else self._resume_at
+        return self._order.state(self._epoch, position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass starts from that place, on any number of ranks."""
+        self._epoch, self._resume_at = self._order.read(state)
+        self._in_sweep = False
+
+    def _begin(self) -> Sweep:
+        self._sweep = Sweep(self._order, self._splits, self._epoch, self._resume_at)
+        self._resume_at, self._in_sweep = 0, True
+        return self._sweep
+
+
+class _Cursor:
+    """It begins with its first batch, since a DataLoader makes iterators that it never uses."""
+
+    def __init__(self, sampler: BalancedBatchSampler) -> None:
+        self._sampler = sampler
+        self._sweep: Sweep | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[int]:
+        loading, ahead = _puller()
+        with self._sampler._splits.lock:
+            self._sweep = self._sweep or self._sampler._begin()
+            shard = self._sweep.pull(loading=loading, ahead=ahead)
+        if shard is None:
+            raise StopIteration
+        return shard
+
+    def __del__(self) -> None:
+        if self._sweep is not None:
+            self._sweep.abandoned = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """For torchdata's StatefulDataLoader, which makes up for its prefetching itself."""
+        sampler, sweep = self._sampler, self._sweep
+        place = (sweep.epoch, sweep.issued) if sweep else (sampler.epoch, sampler._resume_at)
+        return sampler._order.state(*place)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sampler.load_state_dict(state)
+
+
+def _puller() -> tuple[bool, bool]:
+    """Whether a DataLoader is asking, and whether it is filling its queue for a new epoch.
+
+    It tells its sampler neither, so only the stack can.
+    """
+    frame, loading = inspect.currentframe(), False
+    for _ in range(_DEEPEST):
+        if frame is None:
+            break
+        if loading and frame.f_code.co_name == "_reset":
+            return True, True
+        loading |= frame.f_code is _BaseDataLoaderIter._next_index.__code__
+        frame = frame.f_back
+    return loading, False

@@ -1,0 +1,56 @@
+"""The shares that all ranks have agreed on, and the sizes that follow from them."""
+
+import functools
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from balancedp.planning.balancer import Balancer
+from balancedp.planning.history import Timing
+from balancedp.planning.plan import Grain, Sizes, proportional_split
+
+Shares = tuple[float, ...]
+Lapse = tuple[int, float, float]  # one rank's step: samples, seconds, and the size of a sample
+
+
+class Splits:
+    """Only rank 0 plans, since hosts may round differently. The others take its shares."""
+
+    def __init__(self, rank: int, ranks: int, shares: Shares | None, grain: Grain) -> None:
+        self.rank, self.ranks, self.grain = rank, ranks, grain
+        self.fixed = shares is not None
+        self.shares: Shares = shares or (1.0,) * ranks
+        self.proposal: Shares | None = None  # rank 0's, for its next message
+        self.lock = threading.RLock()  # no batch is issued while the ranks agree on a change
+        self._balancer = Balancer([1.0] * ranks, keep_all=True) if rank == 0 else None
+
+    def sizes(self, shares: Shares, total: int) -> Sizes:
+        return _sizes(shares, total, self.grain, self.fixed)
+
+    def observe(self, lapses: Sequence[Lapse]) -> None:
+        """Takes a step in which every rank worked."""
+        if self._balancer is None or self.fixed or self.ranks == 1:
+            return
+        sizes, seconds, scales = zip(*lapses, strict=True)
+        scale, total = float(np.average(scales, weights=sizes)), sum(sizes)
+        self._balancer.observe(Timing(sizes, seconds, (0.0,) * self.ranks, max(seconds), scale))
+        typical = self._balancer.typical_total or total
+        self.propose(self._balancer.sizes(typical, self.grain, scale))
+
+    def propose(self, shares: Sequence[float]) -> None:
+        if self.rank == 0 and not self.fixed and all(shares):
+            moved = not np.allclose(
+                shares, np.multiply(self.shares, sum(shares) / sum(self.shares))
+            )
+            self.proposal = tuple(shares) if moved else None
+
+
+@functools.lru_cache(maxsize=64)
+def _sizes(shares: Shares, total: int, grain: Grain, fixed: bool) -> Sizes:
+    """Unless the shares are the user's, no rank goes empty where there are enough samples."""
+    sizes = proportional_split(shares, total, grain)
+    rest = total - grain.least * len(shares)
+    if fixed or all(sizes) or rest < 0:
+        return sizes
+    return tuple(grain.least + n for n in proportional_split(shares, rest, Grain(grain.step)))

@@ -1,0 +1,90 @@
+"""One rank's pass over an epoch: the batches it has issued, and how far the loop has come."""
+
+import time
+import zlib
+from collections import deque
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from balancedp.distributed.order import Order
+from balancedp.distributed.splits import Shares, Splits
+from balancedp.planning.plan import Sizes
+
+_REMEMBERED = 256  # batches; no prefetcher runs further ahead
+
+
+@dataclass
+class Issue:
+    """A global batch, as it was divided."""
+
+    start: int
+    sizes: Sizes
+    stand_ins: int  # the samples that each rank with an empty shard was given instead
+    full: bool
+    trained: bool | None = None  # whether the call that took it had gradients; None before one
+
+
+class Sweep:
+    """A DataLoader's workers take batches ahead of the loop: some at first, then one for each."""
+
+    def __init__(self, order: Order, splits: Splits, epoch: int, first: int) -> None:
+        self._order, self._splits, self.epoch, self.first = order, splits, epoch, first
+        self._indices: Tensor | range = order.indices(epoch)
+        self._shares = deque([(0, splits.shares)])  # each from a position on
+        self._pulls = self._ahead = 0
+        self.issues: deque[Issue] = deque(maxlen=_REMEMBERED)
+        self.fingerprint = zlib.crc32(repr(self._take(0, 64)).encode())
+        self.pulled_at = 0.0
+        self.abandoned = False
+
+    @property
+    def issued(self) -> int:
+        """The position up to which sizes can no longer change."""
+        return self._position(self._pulls)
+
+    @property
+    def reached(self) -> int:
+        """The position after the last batch that the loop has received."""
+        return self._position(self._pulls - self._ahead)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.issued == self._order.end
+
+    @property
+    def current(self) -> Issue | None:
+        """The batch that the loop has in hand."""
+        start = self.first + (self._pulls - self._ahead - 1) * self._order.global_batch_size
+        return next((issue for issue in reversed(self.issues) if issue.start == start), None)
+
+    def change(self, position: int, shares: Shares) -> None:
+        self._shares.append((position, shares))
+
+    def pull(self, *, loading: bool, ahead: bool) -> list[int] | None:
+        """This rank's next shard, or None after the last."""
+        splits, order, start = self._splits, self._order, self.issued
+        self._pulls, self._ahead = self._pulls + 1, self._ahead + ahead
+        self.pulled_at = time.perf_counter()
+        if start == order.end:
+            self._indices = range(0)
+            return None
+        while len(self._shares) > 1 and self._shares[1][0] <= start:
+            self._shares.popleft()
+        total = self.issued - start
+        sizes = splits.sizes(self._shares[0][1], total)
+        # A DataLoader cannot collate nothing. The wrapper gives these samples no weight.
+        stand_ins = splits.grain.least if loading and not all(sizes) else 0
+        if stand_ins and total + stand_ins * sizes.count(0) == order.global_batch_size:
+            stand_ins *= 2  # or it would look like a full batch
+        self.issues.append(Issue(start, sizes, stand_ins, total == order.global_batch_size))
+        if sizes[splits.rank]:
+            return self._take(start + sum(sizes[: splits.rank]), sizes[splits.rank])
+        return (self._take(start, min(total, stand_ins)) * stand_ins)[:stand_ins]
+
+    def _position(self, batches: int) -> int:
+        return min(self.first + batches * self._order.global_batch_size, self._order.end)
+
+    def _take(self, start: int, count: int) -> list[int]:
+        taken = self._indices[start : start + count]
+        return taken.tolist() if isinstance(taken, Tensor) else list(taken)

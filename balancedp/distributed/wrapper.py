@@ -1,0 +1,172 @@
+"""The wrapper for one process on each device."""
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from balancedp.distributed import options
+from balancedp.distributed.channel import channel_of
+from balancedp.distributed.engine import RankEngine, Scale
+from balancedp.distributed.order import Order
+from balancedp.distributed.reduction import Reduction
+from balancedp.distributed.report import describe_ranks
+from balancedp.distributed.roster import Roster
+from balancedp.distributed.sampler import BalancedBatchSampler
+from balancedp.distributed.splits import Splits
+from balancedp.distributed.team import Team
+from balancedp.engine.compiling import never_compiled
+from balancedp.engine.sandbox import refuse_in_probe
+from balancedp.engine.scaling import loss_scaling
+from balancedp.engine.settings import LossCount, check_module, kept
+from balancedp.planning.plan import Plan
+
+
+class BalancedDistributedDataParallel(DistributedDataParallel):
+    """`DistributedDataParallel` for ranks of unequal speed and memory.
+
+    The all-reduced gradient is that of the loss over the global batch, however it is divided.
+    `batch_sampler` divides it so that the ranks finish together.
+
+    It takes DDP's arguments, and these as `BalancedDataParallel` does: `loss_fn`, `reduction`,
+    `loss_count`, `batch_dims`, `shares`, `multiple_of`, `max_micro_batch` and `reserve_memory`.
+    A list has an entry for each rank.
+    """
+
+    _opaque: str | None = None  # for a subclass whose module must not be probed
+    _scale: Scale | None = None  # carries forward_backward's request through the hooks
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *args: Any,
+        loss_fn: Callable[..., Any] | None = None,
+        reduction: str | Mapping[Any, str] = "auto",
+        loss_count: LossCount | None = None,
+        batch_dims: Mapping[Any, int | str | None] | None = None,
+        shares: Sequence[float] | None = None,
+        multiple_of: int = 1,
+        max_micro_batch: int | Sequence[int | None] | None = None,
+        reserve_memory: int | Sequence[int | None] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        given = {
+            "loss_fn": loss_fn,
+            "reduction": kept(reduction),
+            "loss_count": kept(loss_count),
+            "batch_dims": kept(batch_dims),
+            "shares": kept(shares),
+            "multiple_of": multiple_of,
+            "max_micro_batch": kept(max_micro_batch),
+            "reserve_memory": kept(reserve_memory),
+        }
+        check_module(module)
+        super().__init__(module, *args, **kwargs)
+        options.refuse_other_reducers(self)
+        self._options = given
+        channel = channel_of(self.process_group, self.device)
+        with channel.duty():
+            options.check_alike(options.check(module, given, channel.size), channel)
+        team = self._running().team
+        if kwargs.get("init_sync", True):
+            team.reduction.broadcast_loss()
+
+    @never_compiled
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """This rank's outputs or, with `loss_fn` and `target=`, the loss of the global batch."""
+        if self._is_local(kwargs):
+            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        refuse_in_probe()
+        team = self._running().team
+        team.reduction.check_last()
+        with team.channel.duty():
+            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    @never_compiled
+    def forward_backward(
+        self,
+        /,
+        *args: Any,
+        scaler: torch.amp.GradScaler | None = None,
+        loss_scale: float | Tensor = 1.0,
+        **kwargs: Any,
+    ) -> Any:
+        """Does what `(loss * loss_scale).backward()` does, in as many passes as memory needs.
+
+        Returns the detached, unscaled result of `loss_fn` or, without one, the module's own loss,
+        for the global batch.
+        """
+        self._scale = scale = loss_scaling(scaler, loss_scale)
+        try:
+            box = [self(*args, **kwargs)]
+        finally:
+            self._scale = None
+        return self._running().backward(box, scale)
+
+    def batch_sampler(
+        self,
+        dataset: Sized,
+        global_batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> BalancedBatchSampler:
+        """For a DataLoader's `batch_sampler`. Every rank calls this with the whole dataset."""
+        team = self._running().team
+        with team.channel.duty():
+            order = Order.check(dataset, global_batch_size, shuffle, seed, drop_last)
+            return team.roster.enrol(order, team.channel)
+
+    @property
+    def plan(self) -> Plan | None:
+        """How the last global batch was divided, by rank; None before the first."""
+        return self._running().team.plan
+
+    def report(self) -> str:
+        """Each rank's share, speed and idle time, and the reasons. One rank may call it alone."""
+        return describe_ranks(self._running())
+
+    def join_hook(self, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "join() cannot stand in for a rank, whose weight the others wait for. Use "
+            "model.batch_sampler, which gives every rank the same number of steps, or pass an "
+            "empty batch on a rank that has run out."
+        )
+
+    def _run_ddp_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        engine = self._running()
+        with self._inside_ddp_forward():
+            if self._is_local(kwargs):
+                return engine.run_alone(self.module, args, kwargs)
+            return engine.run_together(self.module, args, kwargs, self._scale)
+
+    def _sync_buffers(self) -> None:
+        with self._running().team.channel.collective():
+            super()._sync_buffers()  # type: ignore[no-untyped-call]
+
+    def _is_local(self, kwargs: Mapping[str, Any]) -> bool:
+        has_loss = self._options["loss_fn"] is not None and "target" in kwargs
+        return not (torch.is_grad_enabled() or has_loss)
+
+    def _running(self) -> RankEngine:
+        if "_engine" not in vars(self):  # a copy starts afresh
+            channel = channel_of(self.process_group, self.device)
+            everyones = options.check(self.module, self._options, channel.size)
+            settings = options.narrowed(everyones, self, channel.rank)
+            grain = options.grain_of(self.module, settings)
+            team = Team(
+                channel,
+                Roster(Splits(channel.rank, channel.size, everyones.shares, grain)),
+                Reduction(self, channel, settings.loss_fn),
+                self._opaque or options.why_opaque(self, settings),
+                options.is_synchronised(self.module),
+            )
+            self._engine = RankEngine(settings, team)
+        return self._engine
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_engine", None)
+        return state
