@@ -20,6 +20,7 @@ class Account:
     terms: float  # that the user's loss over this rank's rows is taken to average
     assumed: bool  # the recipe comes from no probe
     opaque: str | None  # why no probe is possible
+    talks: bool  # the module's backward may wait for the other ranks
     doubt: str | None
     hollow: bool  # the module fails on this rank's empty batch
     probed: int  # the most units that a probe has had

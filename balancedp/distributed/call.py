@@ -179,8 +179,7 @@ class RankCall(Call):
         begin = partial(team.reduction.begin, lap)
         inputs = [t for t in tensors_in(task.batch.leaves) if t.requires_grad]
         tie = partial(team.reduction.tie, inputs, begin)
-        talks = self._habits.collective or team.synchronised
-        weighing = Weighing(task, team.channel, team.counting(task, accounts), begin, tie, talks)
+        weighing = Weighing(task, team.channel, team.counting(task, accounts), begin, tie)
         if weighing.idle:
             share.undo()
             share.commit = share.undo = lambda: None
@@ -222,6 +221,7 @@ class RankCall(Call):
             terms=terms,
             assumed=schedule.as_stock,
             opaque=self._why_opaque(),
+            talks=self._habits.collective or self._team.synchronised,
             doubt=doubt,
             hollow=not self._size and share.piece.value is None,
             probed=self._findings.units,

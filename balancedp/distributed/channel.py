@@ -31,7 +31,8 @@ def channel_of(group: dist.ProcessGroup, device: torch.device) -> "Channel":
 class Channel:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size = group.rank(), group.size()
-        backend: Any = group._get_backend(device)
+        served = [each for each in group._device_types if each.type == device.type]
+        backend: Any = group._get_backend((served or group._device_types)[0])
         self._timeout = backend.options._timeout
         # Not by new_group, which ranks outside `group` would have to call too.
         store = PrefixStore("balancedp/", group.get_group_store())

@@ -36,6 +36,15 @@ class RankEngine(Engine):
             return module(*args, **kwargs)
         return self.run(module, args, kwargs)
 
+    def run_nested(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inside another of these wrappers, whose weight is on the gradient that arrives here."""
+        self.team.reduction.expect(by_user=False)
+        loss_fn = self.settings.loss_fn
+        if loss_fn is None or "target" not in kwargs:
+            return module(*args, **kwargs)
+        target = kwargs.pop("target")
+        return loss_fn(module(*args, **kwargs), target)
+
     def run_together(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], scale: Scale | None
     ) -> Any:

@@ -32,7 +32,6 @@ class Weighing:
     accounts: dict[int, Account]  # of the ranks whose samples count
     begin: Callable[[], None]  # called when backward reaches a result
     tie: Callable[[Tensor], Tensor]
-    collective: bool  # the module's backward may talk to the other ranks
     doubt: str | None = None
 
     @cached_property
@@ -136,8 +135,8 @@ class Weighing:
 
     def _weightless(self, own: Tensor, shown: Tensor) -> Tensor:
         """Past the module where that is safe, since 0 times the gradient of 0 / 0 is NaN."""
-        unknown = self.accounts[self.leader].opaque is not None
-        if own.requires_grad and (self.collective or (unknown and own.isfinite().all())):
+        leader = self.accounts[self.leader]
+        if own.requires_grad and (leader.talks or (leader.opaque and own.isfinite().all())):
             return reweigh(own, Factor(0), shown, self.begin)
         return self.tie(shown)
 

@@ -31,7 +31,7 @@ class Whereabouts:
 
     places: dict[int, _Place]
     proposal: Shares | None
-    candidates: list[tuple[Sizes, int]]  # the sizes and stand-ins of batches this call may have
+    candidates: list[Issue]  # the batches that this call may have, if any has stand-ins
 
 
 class Roster:
@@ -82,10 +82,7 @@ class Roster:
         if issue and issue.full and expected and arrived and arrived % expected == 0:
             self._rows = arrived // expected
         self._offered = self._candidates(training)
-        candidates = [
-            (tuple(size * self._rows for size in each.sizes), each.stand_ins * self._rows)
-            for each in self._offered
-        ]
+        candidates = [each.times(self._rows) for each in self._offered]
         return Whereabouts(places, self.splits.proposal, candidates)
 
     def agree(self, everyone: Sequence[Whereabouts]) -> None:
@@ -107,15 +104,11 @@ class Roster:
 
     def stand_ins(self, first: Whereabouts, arrived: Sizes, training: bool) -> set[int]:
         """The ranks whose samples only stand in. A batch is known by its sizes."""
-        for k, (sizes, stand_ins) in enumerate(first.candidates):
-            pairs = zip(arrived, sizes, strict=True)
-            if not stand_ins and arrived == sizes:
-                break
-            # A collate function may drop samples.
-            if stand_ins and all(got <= (size or stand_ins) for got, size in pairs):
+        for k, issue in enumerate(first.candidates):
+            if issue.explains(arrived):
                 if not self.splits.rank:
                     self._offered[k].trained = training
-                return {rank for rank, size in enumerate(sizes) if not size}
+                return {rank for rank, size in enumerate(issue.sizes) if not size}
         return set()
 
     def _sweeps(self) -> dict[int, Sweep]:

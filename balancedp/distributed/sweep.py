@@ -21,8 +21,24 @@ class Issue:
     start: int
     sizes: Sizes
     stand_ins: int  # the samples that each rank with an empty shard was given instead
-    full: bool
+    usual: int  # the samples in any batch but the last
     trained: bool | None = None  # whether the call that took it had gradients; None before one
+
+    @property
+    def full(self) -> bool:
+        return sum(self.sizes) == self.usual
+
+    def times(self, rows: int) -> "Issue":
+        """As it arrives, where each index gives several rows."""
+        sizes = tuple(size * rows for size in self.sizes)
+        return Issue(self.start, sizes, self.stand_ins * rows, self.usual * rows)
+
+    def explains(self, arrived: Sizes) -> bool:
+        """Whether the ranks may have received this batch. A collate function may drop samples."""
+        if not self.stand_ins or (not self.full and sum(arrived) == self.usual):
+            return arrived == self.sizes
+        pairs = zip(arrived, self.sizes, strict=True)
+        return all(got <= size if size else got == self.stand_ins for got, size in pairs)
 
 
 class Sweep:
@@ -77,7 +93,7 @@ class Sweep:
         stand_ins = splits.grain.least if loading and not all(sizes) else 0
         if stand_ins and total + stand_ins * sizes.count(0) == order.global_batch_size:
             stand_ins *= 2  # or it would look like a full batch
-        self.issues.append(Issue(start, sizes, stand_ins, total == order.global_batch_size))
+        self.issues.append(Issue(start, sizes, stand_ins, order.global_batch_size))
         if sizes[splits.rank]:
             return self._take(start + sum(sizes[: splits.rank]), sizes[splits.rank])
         return (self._take(start, min(total, stand_ins)) * stand_ins)[:stand_ins]

@@ -1,6 +1,7 @@
 """The wrapper for one process on each device."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -76,12 +77,11 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
     @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """This rank's outputs or, with `loss_fn` and `target=`, the loss of the global batch."""
-        if self._is_local(kwargs):
-            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        refuse_in_probe()
-        team = self._running().team
-        team.reduction.check_last()
-        with team.channel.duty():
+        team, together = self._running().team, not self._is_local(kwargs)
+        if together:
+            refuse_in_probe()
+            team.reduction.check_last()
+        with team.channel.duty() if together and not self._is_nested() else nullcontext():
             return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     @never_compiled
@@ -136,8 +136,10 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
         )
 
     def _run_ddp_forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        engine = self._running()
+        engine, nested = self._running(), self._is_nested()
         with self._inside_ddp_forward():
+            if nested:
+                return engine.run_nested(self.module, args, kwargs)
             if self._is_local(kwargs):
                 return engine.run_alone(self.module, args, kwargs)
             return engine.run_together(self.module, args, kwargs, self._scale)
@@ -149,6 +151,9 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
     def _is_local(self, kwargs: Mapping[str, Any]) -> bool:
         has_loss = self._options["loss_fn"] is not None and "target" in kwargs
         return not (torch.is_grad_enabled() or has_loss)
+
+    def _is_nested(self) -> bool:
+        return isinstance(self._get_active_ddp_module(), BalancedDistributedDataParallel)
 
     def _running(self) -> RankEngine:
         if "_engine" not in vars(self):  # a copy starts afresh

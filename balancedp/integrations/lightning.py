@@ -1,4 +1,4 @@
-"""A Lightning Fabric strategy for unequal devices."""
+"""Lightning strategies for unequal devices: one for Fabric, and one for the Trainer."""
 
 import inspect
 from types import MethodType
@@ -10,10 +10,11 @@ from lightning.fabric.plugins import CheckpointIO, Precision
 from lightning.fabric.strategies.dp import DataParallelStrategy
 from torch import nn
 
+from balancedp.integrations._lightning_ddp import BalancedDDPStrategy
 from balancedp.integrations._options import check_options
 from balancedp.parallel import BalancedDataParallel
 
-__all__ = ["BalancedStrategy"]
+__all__ = ["BalancedDDPStrategy", "BalancedStrategy"]
 
 
 class BalancedStrategy(DataParallelStrategy):

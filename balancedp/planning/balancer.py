@@ -73,7 +73,7 @@ class Balancer:
             return
         self._strays = 0
         fit, timings = self._history.costs, self._warm_up.admit(timing)
-        changes = [self._history.add(each) for each in timings]
+        changes = [self._history.add(each, more=each is not timing) for each in timings]
         self._since_trial += bool(timings)
         if self._history.costs is fit:
             return

@@ -9,6 +9,7 @@ from balancedp.planning.plan import Sizes
 from balancedp.planning.solver import Floats
 
 WINDOW = 64  # steps remembered
+_MOST_CELLS = 24 * 1024  # steps times devices: a fit's cost, bounded by a shorter window
 _RECENT = 16  # steps that give the level of times; with fewer, every step refits
 _REFIT_EVERY = 4  # steps, after that
 _RUNS = np.arange(3, 9)  # a change of speed shows as a run of this many unusual steps
@@ -44,13 +45,14 @@ class History:
         self._prior_knee = prior.knee[self._members]
         self._prior_noise = noise
         self._rows = np.empty((0, 3 * len(team) + 2))
+        self._window = min(WINDOW, max(_RECENT + 8, _MOST_CELLS // len(team)))
         self._unfitted = 0
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def add(self, timing: Timing) -> bool:
-        """Takes one more step, and says whether a device has changed its speed."""
+    def add(self, timing: Timing, *, more: bool = False) -> bool:
+        """Takes a step, and says whether a device has changed its speed. `more` defers the fit."""
         sizes, busy, link = (
             np.array(values, dtype=float)[self._members]
             for values in (timing.sizes, timing.busy, timing.link)
@@ -58,14 +60,14 @@ class History:
         overhead = max(0.0, timing.whole - busy.max())
         log_times = np.log(np.maximum(busy, 1e-9) / timing.scale)
         row = np.concatenate([sizes, log_times, link, [timing.scale, overhead]])
-        self._rows = np.vstack([self._rows[1 - WINDOW :], row])
+        self._rows = np.vstack([self._rows[1 - self._window :], row])
         run = self._changed_run()
         if run:
             self._rows = self._rows[-run:]
             self._prior_knee = self.costs.knee[self._members]
             self._prior_noise = self.noise
         self._unfitted += 1
-        if len(self) < _RECENT or self._unfitted >= _REFIT_EVERY:
+        if not more and (len(self) < _RECENT or self._unfitted >= _REFIT_EVERY):
             self._refit()
             self._unfitted = 0
         return run > 0
@@ -103,7 +105,7 @@ class History:
         offsets = series - _median(series[: max(2, count - _RUNS[-1])])
         self.uneasy = bool(np.abs(offsets[-1]).max() > max(3.5 * spread, 2 * _LEAST_CHANGE))
         runs = _RUNS[count - 2 >= _RUNS, None]
-        shifts = offsets[::-1].cumsum(axis=0)[runs[:, 0] - 1] / runs
+        shifts = offsets[::-1][: _RUNS[-1]].cumsum(axis=0)[runs[:, 0] - 1] / runs
         needed = np.maximum(4 * spread * (1 / runs + 1 / (count - runs)) ** 0.5, _LEAST_CHANGE)
         scores = np.abs(shifts) / needed
         best, best_score = 0, 1.0
@@ -152,7 +154,7 @@ class History:
             return known
         typical = sizes.mean(axis=0)
         knees = (_FIXED_PARTS / (1 - _FIXED_PARTS))[:, None] * typical
-        misfit = (log_times - np.log(knees[:, None, :] + sizes)).var(axis=1) * len(sizes)
+        misfit = _misfit(knees, sizes, log_times)
         # Noise looks like a fixed cost, so stay near the prior until the evidence is clear.
         noise = np.sqrt(misfit.min(axis=0) / max(1, len(sizes) - 2))
         # A few steps can lie on a line by chance, and two always do.
@@ -160,6 +162,20 @@ class History:
         doubt = np.abs(_FIXED_PARTS[:, None] - self._prior_knee / (self._prior_knee + typical))
         best = np.argmin(misfit / noise**2 + doubt * 20, axis=0)
         return np.where(varied, knees[best, np.arange(len(typical))], known)
+
+
+def _misfit(knees: Floats, sizes: Floats, log_times: Floats) -> Floats:
+    """The sum of squares that each row of `knees` leaves. Steps with one split share the work."""
+    groups: dict[bytes, list[int]] = {}
+    for step, split in enumerate(sizes):
+        groups.setdefault(split.tobytes(), []).append(step)
+    counts = np.array([len(steps) for steps in groups.values()])
+    means = np.array([log_times[steps].mean(axis=0) for steps in groups.values()])
+    within = log_times.var(axis=0) * len(sizes) - counts @ (means - log_times.mean(axis=0)) ** 2
+    rates = means - np.log(knees[:, None, :] + sizes[[steps[0] for steps in groups.values()]])
+    rates -= np.einsum("g,kgd->kd", counts / len(sizes), rates)[:, None, :]
+    misfit: Floats = np.maximum(within, 0) + np.einsum("g,kgd,kgd->kd", counts, rates, rates)
+    return misfit
 
 
 def _median(values: Floats) -> Floats:

@@ -8,7 +8,8 @@ from balancedp.planning.plan import Grain
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
-_FRACTIONS = np.linspace(0, 1, 65)
+# A search narrows its interval by 48 bits: in wide rounds, unless many devices make those slow.
+_WIDE, _NARROW = [np.linspace(0, 1, 65)] * 8, [np.linspace(0, 1, 9)] * 16
 
 
 def finish_times(fixed: Floats, per_sample: Floats, sizes: Ints) -> Floats:
@@ -48,15 +49,18 @@ def _share_units(fixed: Floats, per_unit: Floats, units: int, least: int) -> Int
         counts = np.floor((deadlines[:, None] - fixed) / per_unit + 1e-9)
         return np.where(counts >= least, np.minimum(counts, units), 0)
 
-    # Narrow down the earliest deadline that the devices can meet together, 64-fold each round.
+    # Narrow down the earliest deadline that the devices can meet together.
     # `late` starts well past it, since a large fixed cost can round the samples' time away.
     early, late = fixed.min(), 2 * (fixed + per_unit * units).min()
-    for _ in range(8):
-        deadlines = early * (1 - _FRACTIONS) + late * _FRACTIONS
+    for fractions in _WIDE if len(fixed) <= 64 else _NARROW:
+        deadlines = early * (1 - fractions) + late * fractions
         capacities = capacity(deadlines)
-        enough = np.sort(capacities)[:, -most_devices:].sum(axis=1) >= units
+        usable = np.sort(capacities)[:, -most_devices:] if most_devices < len(fixed) else capacities
+        enough = usable.sum(axis=1) >= units
         first = 1 + np.argmax(enough[1:])
         early, late = deadlines[first - 1], deadlines[first]
+        if capacities[first].sum() == units:
+            break  # no earlier deadline has room for other counts
     counts: Ints = capacities[first].astype(np.int64)
 
     order = np.argsort(-counts, kind="stable")

@@ -87,6 +87,7 @@ class Pool:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs,))
             process.start()
+            theirs.close()
             self._members[rank] = process, ours
         return self._members[rank][1]
 
@@ -116,6 +117,7 @@ def _run(name, store, rank, world, timeout, parameters):
     limit = datetime.timedelta(seconds=timeout)
     module = importlib.import_module(name[0])
     dist.init_process_group("gloo", store, limit, world, rank)
+    dist.barrier()  # a rank with nothing to do must not leave while the others connect
     body = _BODIES.get(name) or getattr(module, name[1])
     wanted = inspect.signature(body).parameters
     place = {key: value for key, value in (("rank", rank), ("world", world)) if key in wanted}

@@ -234,7 +234,7 @@ def test_loss_scale_and_a_scaler(cap):
 def test_a_scalar_of_unknown_kind_warns_and_counts_by_samples():
     model, twin = wrapped(Around(lambda self, x: self.net(x).std()))
     x = rand(13, 6)
-    with pytest.warns(UserWarning, match="Each rank counts by its samples.*reduction="):
+    with pytest.warns(UserWarning, match=r"Each rank counts by its samples.*reduction="):
         model(mine(x)).backward()
     ((9 * twin(x[:9]) + 4 * twin(x[9:])) / 13).backward()
     same_gradients(model.module, twin)

@@ -1,0 +1,68 @@
+"""The strategy for Lightning's Trainer."""
+
+import contextlib
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+
+from balancedp.distributed.sampler import BalancedBatchSampler
+from balancedp.distributed.wrapper import BalancedDistributedDataParallel
+
+_ONE_PASS = "training_step runs in one pass. Use the Trainer's accumulate_grad_batches."
+_REFUSED = {
+    "loss_fn": "Return the loss from training_step.",
+    "max_micro_batch": _ONE_PASS,
+    "reserve_memory": _ONE_PASS,
+}
+
+
+class BalancedDDPStrategy(DDPStrategy):
+    """The "ddp" strategy with `BalancedDistributedDataParallel`, whose keyword arguments it takes.
+
+    The loss of `training_step` is taken to be a mean, unless `reduction` says otherwise.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for name in _REFUSED.keys() & kwargs.keys():
+            raise TypeError(
+                f"BalancedDDPStrategy does not take {name}, got {kwargs[name]!r}. {_REFUSED[name]}"
+            )
+        super().__init__(*args, **{"reduction": "mean", **kwargs})
+
+    @property
+    def wrapper(self) -> BalancedDistributedDataParallel | None:
+        """For `plan` and `report()`; None outside `fit`."""
+        return self.model if isinstance(self.model, BalancedDistributedDataParallel) else None
+
+    def batch_sampler(self, dataset: Sized, *args: Any, **kwargs: Any) -> BalancedBatchSampler:
+        """The wrapper's `batch_sampler`, for `train_dataloader` and `val_dataloader`."""
+        if self.wrapper is None or self.lightning_module is None:
+            raise RuntimeError(
+                "batch_sampler needs the wrapped model, which exists only during fit. Call "
+                "self.trainer.strategy.batch_sampler in train_dataloader or val_dataloader."
+            )
+        if self.lightning_module.trainer._accelerator_connector.use_distributed_sampler:
+            raise ValueError(
+                "use_distributed_sampler is True, so Lightning would divide these batches again. "
+                "Pass use_distributed_sampler=False to the Trainer."
+            )
+        return self.wrapper.batch_sampler(dataset, *args, **kwargs)
+
+    def _setup_model(self, model: nn.Module) -> BalancedDistributedDataParallel:
+        if not getattr(model, "automatic_optimization", True):
+            raise ValueError(
+                "automatic_optimization is False, so backward would run inside training_step, "
+                'before the ranks know their weights. Set it to True, or use strategy="ddp".'
+            )
+        ids = self.determine_ddp_device_ids()
+        # As in DDPStrategy: CUDA graphs need DDP to be made on a side stream.
+        on_cuda = self.root_device.type == "cuda"
+        with torch.cuda.stream(torch.cuda.Stream()) if on_cuda else contextlib.nullcontext():
+            return _Unprobed(model, device_ids=ids, **self._ddp_kwargs)
+
+
+class _Unprobed(BalancedDistributedDataParallel):
+    _opaque = "training_step logs, and Lightning lets it run only once"

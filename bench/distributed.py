@@ -1,0 +1,248 @@
+"""Times BalancedDistributedDataParallel against stock DDP, on two gloo ranks with a core each.
+
+    python bench/distributed.py [loaded] [equal] [adapts] [planning] [sampler]
+
+loaded    One busy process shares the second rank's core. A sweep finds the best fixed split.
+equal     No load: what the wrapper costs.
+adapts    Two busy processes make the first rank three times as fast as the second.
+planning  One step of planning for 1,024 ranks, with noise and a change of speed.
+sampler   An epoch's time and memory, for a dataset and for one ten times as long.
+
+The contenders take turns, a few steps at a time, and each ratio is the median over the rounds of
+one run. Use a quiet machine. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import copy
+import itertools
+import os
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from multiprocessing.sharedctypes import Synchronized
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from balancedp import BalancedDistributedDataParallel
+from balancedp.cli.load import competing_load
+from balancedp.distributed.order import Order
+from balancedp.distributed.sampler import BalancedBatchSampler
+from balancedp.distributed.splits import Splits
+from balancedp.planning.plan import Grain
+
+BATCH, LENGTH, WIDTH, VOCABULARY = 96, 48, 128, 256
+WARM_UP, TURN = 25, 4  # steps
+SWEEP = (56, 60, 64, 68, 72)  # the first rank's samples
+STOCK, FUSED, PLAIN = "stock DDP", "forward_backward", "plain call"
+
+Step = Callable[[], None]
+
+
+def network() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
+    body = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), body, nn.Linear(WIDTH, VOCABULARY))
+
+
+def loss_fn(output: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(output.flatten(0, 1), target.flatten())
+
+
+def stepper(model: nn.Module, loader: DataLoader, fused: bool = False) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+
+    def step() -> None:
+        x, y = next(batches)
+        if fused:
+            model.forward_backward(x, target=y)
+        else:
+            loss_fn(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def contenders(sweep: tuple[int, ...]) -> tuple[dict[str, Step], BalancedDistributedDataParallel]:
+    """A fixed split is stock DDP on unequal batches, with none of the wrapper's costs."""
+    torch.manual_seed(0)
+    net, steps = network(), {}
+    data = TensorDataset(*torch.randint(VOCABULARY, (2, 200 * BATCH, LENGTH)))
+    for first in (BATCH // 2, *sweep):
+        size = (first, BATCH - first)[dist.get_rank()]
+        loader = DataLoader(data, size, sampler=DistributedSampler(data), drop_last=True)
+        name = STOCK if first == BATCH // 2 else f"fixed {first}/{BATCH - first}"
+        steps[name] = stepper(DistributedDataParallel(copy.deepcopy(net)), loader)
+    for name in (PLAIN, FUSED):
+        model = BalancedDistributedDataParallel(copy.deepcopy(net), loss_fn=loss_fn)
+        loader = DataLoader(data, batch_sampler=model.batch_sampler(data, BATCH))
+        steps[name] = stepper(model, loader, name == FUSED)
+    return steps, model
+
+
+def race(steps: dict[str, Step], rounds: int) -> dict[str, list[float]]:
+    """Seconds for each step, in each round."""
+    for name, step in steps.items():
+        for _ in range(WARM_UP if name in (PLAIN, FUSED) else 2):
+            step()
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for index in range(rounds):
+        for name in list(steps)[:: 1 if index % 2 else -1]:
+            dist.barrier()
+            start = time.perf_counter()
+            for _ in range(TURN):
+                steps[name]()
+            dist.barrier()
+            seconds[name].append((time.perf_counter() - start) / TURN)
+    return seconds
+
+
+def speed_up(seconds: dict[str, list[float]], name: str, over: str) -> float:
+    return statistics.median(b / a for a, b in zip(seconds[name], seconds[over], strict=True))
+
+
+def table(seconds: dict[str, list[float]]) -> Iterator[tuple[str, None]]:
+    for name, times in seconds.items():
+        ratio = speed_up(seconds, name, STOCK)
+        yield f"{name:18}{1e3 * statistics.median(times):6.0f} ms  {ratio:.2f}x", None
+
+
+def loaded(rounds: int) -> Iterator[tuple[str, bool | None]]:
+    steps, model = contenders(SWEEP)
+    seconds = race(steps, rounds)
+    yield from table(seconds)
+    fixed = [name for name in seconds if name.startswith("fixed")]
+    best = max(fixed, key=lambda name: speed_up(seconds, name, STOCK))
+    yield f"forward_backward's split: {model.plan.sizes}", None
+    for name in (PLAIN, FUSED):
+        gain, near = speed_up(seconds, name, STOCK), speed_up(seconds, name, best)
+        yield f"{name}: {gain:.2f}x stock DDP (target 1.25x)", gain >= 1.25
+        yield f"{name}: {near:.2f}x {best} (target 0.95x)", near >= 0.95
+
+
+def equal(rounds: int) -> Iterator[tuple[str, bool | None]]:
+    seconds = race(contenders(())[0], 2 * rounds)
+    yield from table(seconds)
+    for name in (PLAIN, FUSED):
+        ratio = speed_up(seconds, name, STOCK)
+        yield f"{name}: {ratio:.3f}x stock DDP (target 0.97x)", ratio >= 0.97
+
+
+def adapts(_: int) -> Iterator[tuple[str, bool | None]]:
+    steps, model = contenders(())
+    shares = []
+    for _ in range(25):
+        steps[FUSED]()
+        shares.append(model.plan.sizes[0] / BATCH)
+    off = [step for step, share in enumerate(shares, 1) if abs(share - 0.75) > 0.08]
+    since = max(off, default=0) + 1
+    yield f"{shares[-1]:.0%} at step 25, and 75% ± 8% from step {since}", since <= 25
+
+
+def planning() -> Iterator[tuple[str, bool | None]]:
+    ranks, runs = 1024, []
+    for _ in range(3):  # the same steps each time, so that the host's hiccups can be told apart
+        chance = np.random.default_rng(0)
+        speeds, splits = chance.uniform(1, 3, ranks), Splits(0, ranks, None, Grain())
+        runs.append([])
+        for step in range(160):
+            speeds[:100] /= 2 if step == 80 else 1
+            sizes = splits.sizes(splits.shares, 32 * ranks)
+            times = np.add(sizes, 2) / speeds * chance.lognormal(0, 0.05, ranks)
+            lapses = list(zip(sizes, times.tolist(), itertools.repeat(1.0)))
+            start = time.perf_counter()
+            splits.observe(lapses)
+            splits.shares, splits.proposal = splits.proposal or splits.shares, None
+            splits.sizes(splits.shares, 32 * ranks)
+            runs[-1].append(1e3 * (time.perf_counter() - start))
+    steps = np.median(runs, axis=0)
+    text = f"median {np.median(steps):.1f} ms, slowest {steps.max():.1f} ms (target 10 ms)"
+    yield text, bool(steps.max() < 10)
+
+
+def sampler() -> Iterator[tuple[str, bool | None]]:
+    def epoch(length: int) -> None:
+        order = Order.check(range(length), 256, True, 0, False)
+        for _ in BalancedBatchSampler(order, Splits(0, 8, None, Grain())):
+            pass
+
+    seconds: dict[int, list[float]] = {10**6: [], 10**7: []}
+    for length in [*seconds] * 5:
+        start = time.perf_counter()
+        epoch(length)
+        seconds[length].append(time.perf_counter() - start)
+    peaks = []
+    for length in seconds:
+        tracemalloc.start()
+        epoch(length)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    short, long = map(statistics.median, seconds.values())
+    start = time.perf_counter()
+    torch.randperm(10**7)
+    shuffling = time.perf_counter() - start
+    yield f"1 million samples {short:.2f} s, 10 million {long:.2f} s: {long / short:.1f}x", None
+    yield f"of which torch.randperm takes {shuffling:.2f} s, and 8 bytes for each sample", None
+    yield f"other memory: {peaks[0] >> 10} and {peaks[1] >> 10} KiB", peaks[1] <= 10 * peaks[0]
+
+
+ON_RANKS = {"loaded": (loaded, 1), "equal": (equal, 0), "adapts": (adapts, 2)}  # busy processes
+ALONE = {"planning": planning, "sampler": sampler}
+
+
+def show(lines: Iterator[tuple[str, bool | None]], silent: bool = False) -> bool:
+    """Whether a target was missed."""
+    missed = False
+    for text, met in lines:
+        missed |= met is False
+        if not silent:
+            print(f"  {text}{'' if met is None else ': met' if met else ': MISSED'}", flush=True)
+    return missed
+
+
+def on_rank(
+    rank: int, part: str, rounds: int, cores: list[int], store: str, missed: Synchronized
+) -> None:
+    os.sched_setaffinity(0, [cores[rank]])
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    if show(ON_RANKS[part][0](rounds), silent=rank > 0) and rank == 0:
+        missed.value = 1
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help="by default, all of them")
+    parser.add_argument("--rounds", type=int, default=10, help="turns of each (default 10)")
+    options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
+    known = [*ON_RANKS, *ALONE]
+    if unknown := set(options.parts) - set(known):
+        parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(known)}")
+    if options.rounds < 1 or len(cores) < 2:
+        parser.error(f"needs a round and 2 cores, but has {options.rounds} and {len(cores)}")
+
+    missed = torch.multiprocessing.get_context("spawn").Value("b", 0)
+    for part in options.parts or known:
+        print(f"{part} (CPU, torch {torch.__version__})", flush=True)
+        if part in ALONE:
+            missed.value |= show(ALONE[part]())
+            continue
+        with tempfile.TemporaryDirectory() as folder, competing_load(cores[1:2], ON_RANKS[part][1]):
+            arguments = part, options.rounds, cores, f"{folder}/store", missed
+            torch.multiprocessing.spawn(on_rank, arguments, nprocs=2)
+    return missed.value
+
+
+if __name__ == "__main__":
+    sys.exit(main())
