@@ -103,10 +103,8 @@ class RankCall(Call):
     def _attempt(self, schedule: Schedule) -> tuple[Any, Outcome]:
         if self._delivered is not None:
             return self._attempt_again(schedule, self._delivered), Outcome(schedule, None)
-        timer = Timer(self._task.settings.home)
-        timer.start()
-        share, compiled = self._compute(schedule)
-        timer.stop()
+        with self._team.computing(self._task.settings.home) as timer:
+            share, compiled = self._compute(schedule)
         self._final = True
         try:
             self._give_warnings(replace(schedule, plan=Plan((share.passes,))), compiled)

@@ -43,7 +43,8 @@ class Order:
         if not self.shuffle:
             return range(self.dataset_length)
         generator = torch.Generator().manual_seed((self.seed + epoch) % 2**64)
-        return torch.randperm(self.dataset_length, generator=generator, device="cpu")
+        dtype = torch.int32 if self.dataset_length < 2**31 else torch.int64
+        return torch.randperm(self.dataset_length, generator=generator, dtype=dtype, device="cpu")
 
     def state(self, epoch: int, position: int) -> dict[str, Any]:
         return {"version": _VERSION, "epoch": epoch, "position": position, **asdict(self)}

@@ -1,7 +1,10 @@
 """What one wrapper knows of all ranks, from call to call."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from balancedp.distributed.account import Account
 from balancedp.distributed.channel import Channel
@@ -31,8 +34,30 @@ class Team:
     plan: Plan | None = None
     lapses: Sequence[Lapse] = ()  # of the last step in which every rank was timed
     doubt: str | None = None
+    _clock: Timer | None = None  # of the forward pass that is running
     _watch: _Watch | None = None
     _first: Whereabouts | None = None  # rank 0's
+
+    @contextlib.contextmanager
+    def computing(self, device: torch.device) -> Iterator[Timer]:
+        clock = self._clock = Timer(device)
+        clock.start()
+        try:
+            yield clock
+        finally:
+            self._clock = None
+        clock.stop()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a collective within forward, which is not this rank's own time."""
+        clock, self._clock = self._clock, None
+        if clock is not None:
+            clock.stop()
+        yield
+        if clock is not None:
+            clock.start()
+        self._clock = clock
 
     def meet(self, task: Task, account: Account) -> list[Account]:
         """The exchange after a forward pass, which also carries timings and the next shares."""

@@ -153,7 +153,9 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
         return not (torch.is_grad_enabled() or has_loss)
 
     def _is_nested(self) -> bool:
-        return isinstance(self._get_active_ddp_module(), BalancedDistributedDataParallel)
+        return isinstance(
+            DistributedDataParallel._active_ddp_module, BalancedDistributedDataParallel
+        )
 
     def _running(self) -> RankEngine:
         if "_engine" not in vars(self):  # a copy starts afresh

@@ -51,6 +51,12 @@ class BalancedDDPStrategy(DDPStrategy):
             )
         return self.wrapper.batch_sampler(dataset, *args, **kwargs)
 
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        """`self.log(sync_dist=True)` waits here for the slowest rank."""
+        team = self.wrapper and self.wrapper._running().team
+        with team.waiting() if team else contextlib.nullcontext():
+            return super().reduce(*args, **kwargs)
+
     def _setup_model(self, model: nn.Module) -> BalancedDistributedDataParallel:
         if not getattr(model, "automatic_optimization", True):
             raise ValueError(

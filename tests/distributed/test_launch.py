@@ -62,7 +62,7 @@ def test_the_example_over_nccl():
 
 
 def test_two_network_namespaces_as_two_hosts():
-    cable = [*ISOLATED, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    cable = [*ISOLATED, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))) or subprocess.call(cable):
         pytest.skip("needs iproute2, and the right to make network namespaces")
     path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
