@@ -32,6 +32,7 @@ class Balancer:
         self._costs = Costs.from_speeds(np.array(speeds, dtype=float))  # behind today's sizes
         self._history = History(self._everyone, self._costs)
         self._others: dict[Team, Costs] = {}
+        self._former: tuple[Costs, int, Sizes] | None = None  # before the last move
         self._splits: dict[tuple[int, Grain], Sizes] = {}
         self._grain = Grain()
         self._use_all = True  # until measured, no member of the team is left out
@@ -121,10 +122,18 @@ class Balancer:
         if self._use_all and len(history) >= 2:
             self._use_all = False
             self._splits = {(total, self._grain): now}
+        if self._former is not None and self._former[1] == total and len(history) >= 3:
+            # A burst of load may have caused the last move, and the old sizes cost no warm-up.
+            former, _, sizes = self._former
+            if costs.step_time(sizes, scale) * (1 + doubt / 2) < spent * (1 - _LEAST_GAIN):
+                self._costs, self._splits = former, {(total, self._grain): sizes}
+                self._former = None
+                return
         if costs.lower_bound(self.team, total, scale) >= goal and not costs.knee.any():
             return
         best = costs.split(self.team, total, self._grain, use_all=self._keep_all)
         if costs.step_time(best, scale) < goal:
+            self._former = self._costs, total, now
             self._costs, self._splits, self._use_all = costs, {(total, self._grain): best}, False
 
     def _change_team(self, total: int, scale: float) -> bool:
@@ -178,7 +187,7 @@ class Balancer:
             self._others[self.team] = self._history.costs
         self._others.pop(team, None)
         self._history = History(team, costs, self._history.noise)
-        self._costs, self._splits = costs, {}
+        self._costs, self._splits, self._former = costs, {}, None
         self._use_all, self._since_trial = False, 0
 
 

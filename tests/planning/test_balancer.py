@@ -92,6 +92,24 @@ def test_noise_just_before_a_spike_does_not_make_it_a_change():
     assert moves(splits) == 0
 
 
+def test_it_returns_to_the_old_sizes_after_a_burst_of_load_in_noise():
+    losses = []
+    for seed in range(20):
+        rig = Rig([1, 1], seed, noise=0.15, bell=True)
+        rig.run(30)
+        rig.speeds[1] = 0.55
+        rig.run(5)
+        rig.speeds[1] = 1
+        losses.append(rig.loss(*rig.run(40)[15:]))
+    assert sum(losses) / len(losses) < 0.025
+
+
+def test_with_keep_all_a_device_that_only_hurts_keeps_a_piece():
+    rig = Rig([50, 0.1], tolls=[0, 20])
+    rig.balancer = Balancer([1, 1], keep_all=True)
+    assert set(rig.run(100)[5:]) == {(127, 1)}
+
+
 def test_a_spike_asks_for_attention_but_moves_nothing(seed):
     rig = Rig(PAIR, seed)
     splits = rig.run(30)[4:]
