@@ -5,6 +5,9 @@ import signal
 import threading
 from collections.abc import Iterator
 
+# Exit codes, as a shell reports a death by SIGINT and by SIGPIPE.
+INTERRUPTED, NO_READER = 130, 141
+
 
 class CommandError(Exception):
     """A failure that one line explains. The line names the cause and the fix."""

@@ -7,13 +7,10 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from balancedp.cli import demo, devices, doctor, profile
-from balancedp.cli.endings import CommandError
+from balancedp.cli.endings import INTERRUPTED, NO_READER, CommandError
 
 # Each has SUMMARY, add_arguments(parser) and run(arguments), and imports torch only inside run.
 _COMMANDS = {"demo": demo, "devices": devices, "doctor": doctor, "profile": profile}
-
-# As a shell reports a death by SIGINT and by SIGPIPE.
-_INTERRUPTED, _NO_READER = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,11 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print("balancedp: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return INTERRUPTED
     except BrokenPipeError:
         # Python flushes again as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _NO_READER
+        return NO_READER
     return code
 
 

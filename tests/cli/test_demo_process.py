@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,27 +11,18 @@ import pytest
 from reduce.toolchain import require_cpu_library
 
 from cli.printed import check_demo_on_the_compiled_kernel, find
+from cli.process import Command
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores"
 )
 
 
-class Demo(subprocess.Popen):
+class Demo(Command):
     """It leads its own process group, as a shell's job does."""
 
     def __init__(self, steps, folder):
-        super().__init__(
-            [sys.executable, "-m", "balancedp", "demo", "--steps", str(steps)],
-            cwd=folder,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            process_group=0,
-            # A shell starts background jobs, perhaps these tests, with Ctrl-C ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
+        super().__init__(folder, "demo", "--steps", str(steps), process_group=0)
 
     def group(self):
         """Its living members, orphans included."""

@@ -2,11 +2,8 @@
 
 import copy
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -22,6 +19,7 @@ from balancedp.cli.profile.request import Request
 from balancedp.cli.profile.results import Contender, Step
 from balancedp.cli.profile.showing import constructor
 from balancedp.planning.plan import Plan
+from cli.process import Command
 
 MODEL, ROWS, WIDTH, MIB = f"{__name__}:example", 256, 16, 1 << 20
 PRECISIONS = set()
@@ -219,16 +217,7 @@ def test_the_plot_is_written(name, devices, start, tmp_path, capsys):
 
 def start_without_gpus(folder, source, *arguments):
     (folder / "my model.py").write_text(source)
-    return subprocess.Popen(
-        [sys.executable, "-m", "balancedp", "profile", "my model.py:build", *arguments],
-        cwd=folder,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell starts background jobs, perhaps these tests, with Ctrl-C ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    return Command(folder, "profile", "my model.py:build", *arguments)
 
 
 NOISY = """

@@ -1,6 +1,7 @@
 """Relative errors against a twin on one device. `pytest -s` prints each one."""
 
 import torch
+from reference import same
 from torch import nn
 
 LIMIT = 1e-4
@@ -34,6 +35,13 @@ def check_gradients(module, twin):
     for name, a, b in zip(names, actual, expected, strict=True):
         scale = max(float(b.abs().max()), floor)
         torch.testing.assert_close(a, b, rtol=0, atol=10 * LIMIT * scale, msg=name)
+
+
+def check_step(module, twin, loss, expected):
+    """`loss` has been through backward, and the twin's loss, `expected`, has not."""
+    expected.backward()
+    same(loss, expected, LIMIT)
+    check_gradients(module, twin)
 
 
 def without_dropout(module):

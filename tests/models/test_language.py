@@ -1,10 +1,10 @@
 """Pretrained transformers on padded text, in float32."""
 
 import pytest
-from reference import both_routes, same, twins
+from reference import both_routes, twins
 
 from .available import library, pretrained
-from .compare import LIMIT, check_gradients
+from .compare import check_step
 
 transformers = library("transformers")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a fallback
@@ -43,11 +43,8 @@ def check_own_loss(rig, route, net, batch):
     else:
         loss = model(**batch).loss.mean()
         loss.backward()
-    expected = twin(**batch).loss
-    expected.backward()
     assert model.plan.sizes == (3, 1)
-    same(loss, expected, LIMIT)
-    check_gradients(net, twin)
+    check_step(net, twin, loss, twin(**batch).loss)
 
 
 @both_routes

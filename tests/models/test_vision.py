@@ -9,7 +9,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from .available import library
-from .compare import LIMIT, check_gradients, freeze_batchnorm, relative_error, without_dropout
+from .compare import (
+    LIMIT,
+    check_gradients,
+    check_step,
+    freeze_batchnorm,
+    relative_error,
+    without_dropout,
+)
 
 models = library("torchvision.models")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a fallback
@@ -32,14 +39,9 @@ def test_resnet_with_synchronised_batchnorm(rig, route):
     net, twin = twins(models.resnet18(num_classes=10))
     model = rig.wrap(net, loss_fn=nn.CrossEntropyLoss(), sync_batchnorm=True)
     images, labels = torch.randn(8, 3, 32, 32), torch.randint(10, (8,))
-    loss, expected = (
-        train(model, route, images, target=labels),
-        F.cross_entropy(twin(images), labels),
-    )
-    expected.backward()
+    loss = train(model, route, images, target=labels)
     assert model.plan.sizes == (6, 2)
-    same(loss, expected, LIMIT)
-    check_gradients(net, twin)
+    check_step(net, twin, loss, F.cross_entropy(twin(images), labels))
     for buffer, reference in zip(net.buffers(), twin.buffers(), strict=True):
         same(buffer, reference, LIMIT)
 
@@ -59,14 +61,9 @@ def test_deeplab_with_void_pixels(rig, route):
     calibrate(net, torch.randn(16, 3, 32, 32))
     net, twin = twins(freeze_batchnorm(without_dropout(net)))
     model = rig.wrap(net, loss_fn=segmentation_loss)
-    loss, expected = (
-        train(model, route, images, target=masks),
-        segmentation_loss(twin(images), masks),
-    )
-    expected.backward()
+    loss = train(model, route, images, target=masks)
     assert model.plan.sizes == (3, 1)
-    same(loss, expected, LIMIT)
-    check_gradients(net, twin)
+    check_step(net, twin, loss, segmentation_loss(twin(images), masks))
 
 
 @torch.no_grad()

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-from balancedp.cli.endings import CommandError
+from balancedp.cli.endings import INTERRUPTED, CommandError
 from balancedp.hardware.deadline import exit_abruptly_if_stuck
 from balancedp.hardware.fitness import first_line
-
-_INTERRUPTED = 130
 
 
 def guarded(body: Callable[[], int]) -> int:
@@ -14,7 +12,7 @@ def guarded(body: Callable[[], int]) -> int:
     try:
         code = body()
     except KeyboardInterrupt:
-        code = _INTERRUPTED
+        code = INTERRUPTED
         raise
     except RuntimeError as error:
         raise CommandError(
