@@ -16,6 +16,7 @@ from balancedp.batch.tree import Path, map_tensors, transform, walk
 from balancedp.distributed.account import Account, is_scalar
 from balancedp.distributed.channel import Channel
 from balancedp.distributed.nodes import Factor, reweigh
+from balancedp.distributed.objects import within
 from balancedp.distributed.opaque import BY_SAMPLES
 from balancedp.engine.findings import unknown_weight
 from balancedp.engine.plain import loss_of_gathered
@@ -116,19 +117,22 @@ class Weighing:
 
     def _leaf(self, path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            return leaf
+            return within(leaf, self._rows)
         accounts = self.accounts.values()
         tracked = any(path in account.tracked for account in accounts)
         own_output = self.task.goal is Goal.OUTPUT
         if not is_scalar(self.rules.get(path)) or (own_output and not tracked):
-            if self.idle and leaf.requires_grad:
-                return self._weightless(leaf, leaf)
-            return self._reweighed(leaf, self.row_factor)
+            return self._rows(leaf)
         whole = self._scalar(path, leaf)
         shown = leaf if own_output and not self.idle else whole
         if whole.requires_grad:
             return reweigh(whole, Factor(self.channel.size), shown, self.begin)
         return self._weightless(leaf, shown) if tracked else shown
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        if self.idle and tensor.requires_grad:
+            return self._weightless(tensor, tensor)
+        return self._reweighed(tensor, self.row_factor)
 
     def _reweighed(self, tensor: Tensor, factor: float) -> Tensor:
         return reweigh(tensor, Factor(factor), None, self.begin) if tensor.requires_grad else tensor

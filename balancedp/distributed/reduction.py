@@ -34,7 +34,8 @@ class Reduction:
         self._all: list[Tensor] = [*self._reduced, *ddp._delay_all_reduce_params, *self._of_loss]
         self.delivered: set[int] = set()  # ids of the parameters that backward has reached
         self._used: set[int] = set()  # in any step
-        self._nodes = {id(p): get_gradient_edge(p).node for p in self._all if p.requires_grad}
+        with torch.inference_mode(False):  # a copy of the wrapper comes here in its first call
+            self._nodes = {id(p): get_gradient_edge(p).node for p in self._all if p.requires_grad}
         for key, node in self._nodes.items():
             handle = node.register_hook(partial(_note, self.delivered, key))
             weakref.finalize(self, handle.remove)
@@ -73,16 +74,18 @@ class Reduction:
 
     def check_last(self) -> None:
         """Before a forward pass: the user's own backward may have left the others waiting."""
-        if not self._by_user or torch._C._current_graph_task_id() != -1:
+        if torch._C._current_graph_task_id() != -1:
             return
-        if self.running and self._syncing:  # it raised, and the user has caught that
-            self.abandon(RuntimeError("its backward pass raised an error"))
-        elif self.delivered and self._syncing:
-            self.conclude()
+        if self._by_user and self._syncing:
+            if self.running:  # it raised, and the user has caught that
+                self.abandon(RuntimeError("its backward pass raised an error"))
+            elif self.delivered:
+                self.conclude()
         self.running, self._timers = False, []
 
     def conclude(self) -> None:
         """After a backward pass that succeeded here. Raises if it failed on any rank."""
+        self._by_user = False  # as in DDP, a further backward pass concerns this rank alone
         if missing := self._missing():
             names = [name for name, p in self._ddp.module.named_parameters() if id(p) in missing]
             error = RuntimeError(
@@ -110,6 +113,7 @@ class Reduction:
 
     def abandon(self, error: Exception) -> None:
         """Takes part in the all-reduces that are left, and then makes every rank raise."""
+        self._by_user = False
         waiting = [p for p in self._all if p.requires_grad and id(p) not in self.delivered]
         for parameter in waiting if self._syncing else ():
             # DDP objects to those that it has already found to be unused.
@@ -133,7 +137,9 @@ class Reduction:
         """The parameters that DDP still waits for."""
         if not self._syncing or self._ddp.find_unused_parameters or self._ddp.static_graph:
             return set()
-        return {id(p) for p in self._reduced if p.requires_grad} - self.delivered
+        if not any(p.requires_grad for p in self._reduced):  # a GAN's critic: DDP never begins
+            return set()
+        return set(map(id, self._reduced)) - self.delivered
 
     def _clear(self, error: Exception) -> None:
         error.add_note(_CLEARED)

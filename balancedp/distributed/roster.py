@@ -41,7 +41,6 @@ class Roster:
         self._serials = itertools.count()
         self.in_use = False
         self._offered: list[Issue] = []
-        self._rows = 1  # that arrive for each index, as with two crops of each image
 
     def enrol(self, order: Order, channel: Channel) -> BalancedBatchSampler:
         values = asdict(order)
@@ -55,7 +54,7 @@ class Roster:
     def expected(self) -> int:
         """The samples in this rank's batch in hand; 0 if there is none."""
         issue = self._in_hand()
-        return issue.sizes[self.splits.rank] or issue.stand_ins if issue else 0
+        return issue.given(self.splits.rank) if issue else 0
 
     def pass_over(self) -> None:
         """For a call that the other ranks do not hear of."""
@@ -64,6 +63,7 @@ class Roster:
             issue.trained = False
 
     def whereabouts(self, arrived: int, training: bool) -> Whereabouts:
+        sweeps = self._sweeps()
         places = {
             serial: _Place(
                 sweep.epoch,
@@ -73,16 +73,16 @@ class Roster:
                 hash(issue.sizes) if (issue := sweep.current) else 0,
                 None if sweep.exhausted else sweep.issued,
             )
-            for serial, sweep in self._sweeps().items()
+            for serial, sweep in sweeps.items()
             if not sweep.abandoned
         }
         if self.splits.rank:
             return Whereabouts(places, None, [])
-        issue, expected = self._in_hand(), self.expected()
-        if issue and issue.full and expected and arrived and arrived % expected == 0:
-            self._rows = arrived // expected
-        self._offered = self._candidates(training)
-        candidates = [each.times(self._rows) for each in self._offered]
+        if sweeps:
+            next(iter(sweeps.values())).note(arrived)
+        offered = self._candidates(training)
+        self._offered = [issue for issue, _ in offered]
+        candidates = [issue.times(rows) for issue, rows in offered]
         return Whereabouts(places, self.splits.proposal, candidates)
 
     def agree(self, everyone: Sequence[Whereabouts]) -> None:
@@ -119,19 +119,19 @@ class Roster:
     def _in_hand(self) -> Issue | None:
         return next((sweep.current for sweep in self._sweeps().values()), None)
 
-    def _candidates(self, training: bool) -> list[Issue]:
-        """Earlier batches too, since a prefetcher of the user's may be ahead of the call."""
+    def _candidates(self, training: bool) -> list[tuple[Issue, int]]:
+        """With their rows. Earlier batches too, since a prefetcher may be ahead of the call."""
         found = []
         for sweep in self._sweeps().values():
             current, reached = sweep.current, sweep.reached
-            found += [current] if current and current.trained in (None, training) else []
+            issues = [current] if current and current.trained in (None, training) else []
             waiting = {
                 issue.sizes: issue
                 for issue in reversed(sweep.issues)
                 if issue.stand_ins and issue.trained is None and issue.start < reached
             }
-            found += waiting.values()
-        return found if any(issue.stand_ins for issue in found) else []
+            found += [(issue, sweep.rows) for issue in (*issues, *waiting.values())]
+        return found if any(issue.stand_ins for issue, _ in found) else []
 
 
 def _in_step(places: Sequence[_Place | None]) -> bool:

@@ -28,6 +28,9 @@ class Issue:
     def full(self) -> bool:
         return sum(self.sizes) == self.usual
 
+    def given(self, rank: int) -> int:
+        return self.sizes[rank] or self.stand_ins
+
     def times(self, rows: int) -> "Issue":
         """As it arrives, where each index gives several rows."""
         sizes = tuple(size * rows for size in self.sizes)
@@ -53,6 +56,7 @@ class Sweep:
         self.fingerprint = zlib.crc32(repr(self._take(0, 64)).encode())
         self.pulled_at = 0.0
         self.abandoned = False
+        self.rows = 1  # that arrive for each index, as with two crops of each image
 
     @property
     def issued(self) -> int:
@@ -73,6 +77,14 @@ class Sweep:
         """The batch that the loop has in hand."""
         start = self.first + (self._pulls - self._ahead - 1) * self._order.global_batch_size
         return next((issue for issue in reversed(self.issues) if issue.start == start), None)
+
+    def note(self, arrived: int) -> None:
+        """Learns `rows`, unless a prefetcher may have handed on a batch of another size."""
+        issue = self.current
+        if issue and (issue.full or (issue.start == self.first and issue.trained is None)):
+            expected = issue.given(self._splits.rank)
+            if expected and arrived and arrived % expected == 0:
+                self.rows = arrived // expected
 
     def change(self, position: int, shares: Shares) -> None:
         self._shares.append((position, shares))

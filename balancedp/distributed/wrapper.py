@@ -137,12 +137,16 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
 
     def _run_ddp_forward(self, /, *args: Any, **kwargs: Any) -> Any:
         engine, nested = self._running(), self._is_nested()
-        with self._inside_ddp_forward():
-            if nested:
-                return engine.run_nested(self.module, args, kwargs)
-            if self._is_local(kwargs):
-                return engine.run_alone(self.module, args, kwargs)
-            return engine.run_together(self.module, args, kwargs, self._scale)
+        outer = DistributedDataParallel._active_ddp_module
+        try:
+            with self._inside_ddp_forward():
+                if nested:
+                    return engine.run_nested(self.module, args, kwargs)
+                if self._is_local(kwargs):
+                    return engine.run_alone(self.module, args, kwargs)
+                return engine.run_together(self.module, args, kwargs, self._scale)
+        finally:
+            DistributedDataParallel._active_ddp_module = outer  # torch 2.11 leaves None
 
     def _sync_buffers(self) -> None:
         with self._running().team.channel.collective():
