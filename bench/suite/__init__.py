@@ -1,0 +1,1 @@
+"""The benchmark suite. Run it as `python bench/suite`."""
