@@ -87,6 +87,9 @@ class Partition(Machine):
         apply = model.parallel_apply
 
         def apply_apart(replicas: Sequence[nn.Module], *args: Any) -> Any:
+            for replica, stream in zip(replicas, self._streams, strict=True):
+                for buffer in replica.buffers():
+                    buffer.record_stream(stream)  # made on the first stream, freed in backward
             with self.forked():
                 return apply([partial(self.call_on, *pair) for pair in enumerate(replicas)], *args)
 

@@ -30,7 +30,7 @@ from suite.results import (
 from suite.rigs import Kind, Rig, UnavailableError
 from suite.workloads import Job, Workload
 
-_SETTLING = 10  # untimed steps of a contender that balances
+_SETTLING = 10  # untimed steps, in which the wrapper balances and probes the module
 _QUICK_SAMPLES = 4  # for each device
 _TILT = 1.15  # how far the sweep strays from the devices' speeds
 _CLOSE = 1.1  # a split within this factor of the best is timed again
@@ -113,7 +113,7 @@ class Race:
             FUSED: lambda: Fused(machine, home),
         }
         contender = makers[name]()
-        settles = name in (SWAP, FUSED) and not self._effort.quick
+        settles = name in (FIXED, SWAP, FUSED) and not self._effort.quick
         contender.turn(_SETTLING if settles else 1 if name == STOCK else 2, machine.lead_in)
         return contender
 
@@ -153,10 +153,10 @@ class Race:
 
     def _time_split(self, sizes: list[int]) -> float:
         contender = Fused(self._machine, self._trainee(0), sizes)
-        contender.turn(1)
+        contender.turn(1 if self._effort.quick else 2)  # the first calls probe the module
         seconds = self._turn(contender).seconds
         best = min((own for _, own in self._result.sweep), default=math.inf)
-        if seconds < _CLOSE * best and not self._effort.quick:
+        if seconds < _CLOSE * best and not (self._effort.quick or self._exact):
             seconds = min(seconds, self._turn(contender).seconds)
         return seconds
 

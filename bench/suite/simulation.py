@@ -23,7 +23,7 @@ from suite.workloads import Job, Size, Workload
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 import simgpu
 
-IDEAL_SECONDS, QUICK_SECONDS = 0.18, 0.01
+IDEAL_SECONDS, QUICK_SECONDS = 0.15, 0.01
 FLOPS_OF_3090 = 25e12  # assumed: about 1,000 ResNet-50 images a second in mixed precision
 
 
