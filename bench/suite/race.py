@@ -83,6 +83,7 @@ class Race:
                     turns[name].append(self._turn(entered[name]))
                 if name in result.contenders:
                     del turns[name], entered[name]
+                    gc.collect()
         if ALONE in turns:  # timed beside the others, so this is the better figure
             seconds = statistics.median(turn.seconds for turn in turns[ALONE])
             result.device_speeds[best] = result.batch / seconds
