@@ -14,6 +14,7 @@ from balancedp.hardware.memory import format_bytes, free_memory
 from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Grain, Sizes
+from balancedp.transport.resident import Residents
 
 _MARGIN = 0.12  # of the memory that passes could use, for workspaces and fragmentation
 _REFRESH = 16  # calls between looks at the free memory
@@ -84,7 +85,8 @@ class Budget:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # As if the weights had no gradients, since those come and go between two looks.
+        self.residents = Residents()
+        # As if there were no gradients and no resident weights, since those come and go.
         self._free: dict[torch.device, float] = {}
         self._failures: dict[tuple[bool, int], _Failure] = {}
         self._calls = 0
@@ -101,6 +103,7 @@ class Budget:
 
     def forget_failures(self) -> None:
         self._failures.clear()
+        self.residents.clear()
         self.refresh()
 
     def forgive(self, task: Task, place: int) -> None:
@@ -182,7 +185,7 @@ class Budget:
         """`held` are the bytes of the weights' gradients."""
         held = held if device == self._settings.home else 0
         if device not in self._free:
-            self._free[device] = free_memory(device) + held
+            self._free[device] = free_memory(device) + held + self.residents.bytes_on(device)
         return self._free[device] - held
 
     def _optimizer_to_come(self, trainable: list[Tensor], held: int) -> float:

@@ -116,6 +116,7 @@ class Call:
                 restore()
             raise
         finally:
+            step.supply.finish()  # if it failed before the workers ran
             self._final |= step.watch.delivering
         self._final = True
         step.commit()

@@ -1,6 +1,7 @@
 """forward_backward: each device goes from its forward straight into its backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,12 @@ from balancedp.batch.tally import nonzero
 from balancedp.batch.tree import tensors_in
 from balancedp.engine.shard import Accumulator, Shard
 from balancedp.engine.step import ReplanError, Step
+from balancedp.hardware.devices import CPU
+from balancedp.reduce.convoy import Convoy, plan_convoy, unload
 from balancedp.reduce.gradients import Gradients, Weights, reduce_gradients
 from balancedp.transport.copies import send
+from balancedp.transport.parcel import Bucket
+from balancedp.transport.relay import WORTH_STREAMS
 
 NO_GRADIENT = (
     "forward_backward got a loss that does not require a gradient. Unfreeze a parameter, and do "
@@ -29,29 +34,38 @@ class Lane:
     weights put that right.
     """
 
-    def __init__(self, step: Step, shard: Shard, scale: Tensor) -> None:
+    def __init__(
+        self, step: Step, shard: Shard, scale: Tensor, buckets: Sequence[Bucket] = ()
+    ) -> None:
+        """The gradients in `buckets` leave for the first device as they become ready."""
         self._step, self._scale, self.place = step, scale, shard.place
+        self.convoy = Convoy(buckets)
         self.inputs = tensors_in(shard.leaves)
         needed = [t.requires_grad for t in (*step.task.blueprint.weights, *self.inputs)]
-        self.accumulator = Accumulator(shard.sources, needed)
+        self.accumulator = Accumulator(shard.sources, needed, len(shard.weights))
         self._shard = shard.with_sources(self.accumulator.leaves)
         self.counts: list[Tensor | float] = []
         self.guess: Tensor | float | None = None
         self.differentiable = False
 
     def run(self) -> list[Piece]:
-        return self._step.each_piece(self._shard, self._run_piece, elastic=True)
+        pieces = self._step.each_piece(self._shard, self._run_piece, elastic=True)
+        self.convoy.load_rest(self.accumulator.sums)
+        return pieces
 
     def _run_piece(self, start: int, size: int) -> Piece:
         piece, replica, accept = self._step.forward(self._shard, start, size)
         try:
             loss, count = self._weighted_loss(piece)
             if loss is not None:
-                (loss * self._scale).backward()
+                only = size == self._shard.size and self._shard.device != self._step.devices[0]
+                with self.convoy.loading(self.accumulator.leaves) if only else nullcontext():
+                    (loss * self._scale).backward()
             piece.value = self._step.set_down(self._shard, piece.value)
             self.accumulator.keep()
         except BaseException:
             self.accumulator.discard()
+            self.convoy.discard()
             raise
         finally:
             replica.dissolve()
@@ -99,13 +113,15 @@ def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
     task, settings = step.task, step.task.settings
     step.watch.forward.whole.start()
     scale = scale_of(step)
-    lanes = [Lane(step, shard, send(scale, shard.device)) for shard in step.distribute()]
+    scales = {place: send(scale, step.devices[place]) for place in step.places}
+    buckets = _early_buckets(step)
+    lanes = [Lane(step, shard, scales[shard.place], buckets) for shard in step.distribute()]
     results = step.run({lane.place: lane.run for lane in lanes})
     pieces = [piece for own in results for piece in own]
     if not any(lane.differentiable for lane in lanes):
         raise RuntimeError(NO_GRADIENT)
     count = len(task.blueprint.weights)
-    sums = [lane.accumulator.sums for lane in lanes]
+    sums, convoys = [lane.accumulator.sums for lane in lanes], [lane.convoy for lane in lanes]
     with torch.no_grad():
         value = step.join(pieces, lambda parts: [send(t, settings.output_device) for t in parts])
         weights = corrections(lanes, settings.home)
@@ -117,8 +133,29 @@ def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
         ]
         del lanes  # the copies of the weights make room for the reduction
         grads = reduce_gradients(task.blueprint.weights, sums, weights)
+        unload(buckets, convoys, weights, grads)
     step.watch.forward.whole.stop()
     return value, partial(_deliver, step, [*task.blueprint.weights, *inputs], grads + input_grads)
+
+
+def _early_buckets(step: Step) -> list[Bucket]:
+    """Those that may wait on the first device for the others, as far as memory is plentiful."""
+    devices, schedule = [step.devices[place] for place in step.places], step.schedule
+    home, weights = step.devices[0], step.task.blueprint.weights
+    visitors = sum(device != home for device in devices)
+    if not visitors or CPU in (home, *devices):
+        return []
+    grads = sum(w.numel() * w.itemsize for w in weights if w.requires_grad)
+    slack, need = {}, {}
+    for place in {0, *step.places}:
+        allowance, size = schedule.allowances[place], schedule.plan.sizes[place]
+        if allowance.footprint is None or grads < WORTH_STREAMS:
+            return []
+        need[place] = allowance.footprint.need(size) + size * allowance.cargo
+        slack[place] = allowance.room - need[place] - grads
+    # They arrive as the first device's activations go, so its peak should rise by little.
+    staging = min(min(slack.values()) / 2, max(grads, need[0] / 2))
+    return plan_convoy(weights, home, staging / visitors)
 
 
 def scale_of(step: Step) -> Tensor:

@@ -43,6 +43,7 @@ class Stopwatch:
         self._sizes, self._scale = sizes, scale
         self.forward, self.backward = Lap(devices, places), Lap(devices, places)
         self.links = {place: Timer(devices[0]) for place in places}
+        self.streamed = False  # the first device began while the others awaited their weights
         self.spoiled = False  # by a retry
         self.delivering = False  # gradients have begun to reach the user's tensors
         self._host: list[tuple[int, float, float]] = []
@@ -79,13 +80,16 @@ class Stopwatch:
         # Threads that take turns at the interpreter use one core between them, all the time.
         cores = sum(cpu for _, _, cpu in self._host) / max(whole[0], 1e-9)
         starved = all(wall > 0.8 * busy[0][place] for place, wall, _ in self._host)
+        link = tuple(self.links[k].seconds() if k in self.links else 0.0 for k in places)
         return Timing(
             sizes=self._sizes,
             busy=tuple(sum(lap.get(place, 0.0) for lap in busy) for place in places),
-            link=tuple(self.links[k].seconds() if k in self.links else 0.0 for k in places),
+            link=link,
             whole=sum(whole),
             scale=self._scale * (_WITH_BACKWARD if len(laps) > 1 else 1),
             host_bound=starved and 0.5 < cores < 1.25,
+            # Where all meet between forward and backward, a head start is lost again.
+            staggered=self.streamed and len(laps) == 1,
         )
 
     def _laps(self) -> list[Lap]:

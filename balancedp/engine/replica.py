@@ -1,5 +1,8 @@
 """Copies of the module, as it is now, around other tensors."""
 
+import functools
+import operator
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -24,9 +27,12 @@ _HOOK_TABLES = (
     "_backward_pre_hooks",
 )
 _BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {"_is_replica"}
+_SIMPLE = PLAIN | {tuple}
+_KNOWN: dict[tuple[Any, ...], Hashable] = {}
+_hook_tables = operator.itemgetter(*_HOOK_TABLES)
 
 
-@dataclass
+@dataclass(slots=True)
 class Record:
     """One module's contents, so that a later replica is unaffected by later changes."""
 
@@ -35,6 +41,7 @@ class Record:
     buffers: dict[str, Any]
     children: dict[str, Any]
     references: list[str] = field(default_factory=list)  # attributes that may need rebinding
+    hooked: bool = False
 
 
 class Blueprint:
@@ -84,12 +91,10 @@ class Blueprint:
         if module is None or id(module) in self._seen:
             return
         self._seen.add(id(module))
-        record = Record(
-            vars(module).copy(),
-            dict(module._parameters.items()),
-            dict(module._buffers.items()),
-            dict(module._modules.items()),
-        )
+        scripted = isinstance(module, torch.jit.ScriptModule)
+        tables: list[Any] = [module._parameters, module._buffers, module._modules]
+        parameters, buffers, children = [dict(t.items()) if scripted else t.copy() for t in tables]
+        record = Record(vars(module).copy(), parameters, buffers, children)
         self.modules.append(module)
         self.records.append(record)
         self._traits.append(type(module))
@@ -97,17 +102,23 @@ class Blueprint:
             self._add_tensor(parameter, self.weights)
         for buffer in record.buffers.values():
             self._add_tensor(buffer, self.state)
-        if not isinstance(module, torch.jit.ScriptModule):
+        if not scripted:
             self._add_attributes(record)
         for child in record.children.values():
             self._add(child)
 
     def _add_attributes(self, record: Record) -> None:
         attributes = record.attributes
-        record.references += [name for name in _HOOKS if attributes[name]]
-        for name, value in attributes.items():
-            if name in _BUILT_IN:
-                continue
+        if any(_hook_tables(attributes)):
+            record.hooked = True
+            record.references += [name for name in _HOOKS if attributes[name]]
+        names = _own_names(tuple(attributes))
+        values = tuple(map(attributes.__getitem__, names))
+        # Most modules hold only numbers and flags, and many hold the same ones.
+        if _SIMPLE.issuperset(map(type, values)) and (traits := _plain_traits(values)) is not None:
+            self._traits.append(traits)
+            return
+        for name, value in zip(names, values, strict=True):
             kind = type(value)
             if kind in PLAIN:
                 self._traits.append(trait(value))
@@ -130,6 +141,25 @@ class Blueprint:
         if tensor is not None and id(tensor) not in self._seen:
             self._seen.add(id(tensor))
             (self.weights if tensor.requires_grad else group).append(tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in _BUILT_IN)
+
+
+def _plain_traits(values: tuple[Any, ...]) -> Hashable | None:
+    """None if a tuple among `values` holds more than plain values."""
+    try:
+        return _KNOWN[values]
+    except (KeyError, TypeError):
+        pass
+    if not all(PLAIN.issuperset(map(type, each)) for each in values if type(each) is tuple):
+        return None
+    if len(_KNOWN) > 4096:  # counters
+        _KNOWN.clear()
+    traits = _KNOWN[values] = tuple(trait(each) for each in values if type(each) is not tuple)
+    return traits
 
 
 def _is_derived(name: str, record: Record) -> bool:
@@ -170,23 +200,21 @@ class Replica:
             attributes.pop(name, None)
 
     def _fill(self, module: nn.Module, record: Record, twins: dict[int, Any]) -> None:
-        tables = {
-            table: {name: twins.get(id(value)) for name, value in contents.items()}
-            for table, contents in (
-                ("_parameters", record.parameters),
-                ("_buffers", record.buffers),
-                ("_modules", record.children),
-            )
-        }
+        twin = twins.get
+        parameters, buffers, children = record.parameters, record.buffers, record.children
+        parameters = {n: twin(id(v)) for n, v in parameters.items()} if parameters else {}
+        buffers = {n: twin(id(v)) for n, v in buffers.items()} if buffers else {}
+        children = {n: twin(id(v)) for n, v in children.items()} if children else {}
         if isinstance(module, torch.jit.ScriptModule):
-            for table in tables.values():
-                for name, value in table.items():
-                    setattr(module, name, value)
+            for name, value in (parameters | buffers | children).items():
+                setattr(module, name, value)
             return
         attributes = vars(module)
-        attributes.update(record.attributes, _is_replica=True, **tables)
+        attributes.update(record.attributes)
+        attributes["_parameters"], attributes["_buffers"] = parameters, buffers
+        attributes["_modules"], attributes["_is_replica"] = children, True
         for name in _HOOK_TABLES:
-            attributes[name] = attributes[name].copy()
+            attributes[name] = attributes[name].copy() if record.hooked else OrderedDict()
         for name in record.references:
             old = attributes[name]
             new = attributes[name] = rebind(self._unwrapped.get(id(old), old), twins)

@@ -37,13 +37,19 @@ class Shard:
 class Accumulator:
     """Adds a piece's gradients only once its backward has finished, so that it can be retried."""
 
-    def __init__(self, sources: Sequence[Tensor], needed: Sequence[bool]) -> None:
-        self.leaves = [s.detach().requires_grad_(n) for s, n in zip(sources, needed, strict=True)]
+    def __init__(self, sources: Sequence[Tensor], needed: Sequence[bool], own: int = 0) -> None:
+        """The first `own` sources are detached already, and nobody else's."""
+        leaves = [*sources[:own], *map(Tensor.detach, sources[own:])]
+        self.leaves = [s.requires_grad_(n) for s, n in zip(leaves, needed, strict=True)]
         self.sums: Gradients = [None] * len(sources)
+        self._first = True
 
     def keep(self) -> None:
         grads = [leaf.grad for leaf in self.leaves]
         self.discard()
+        if self._first:
+            self.sums[:], self._first = grads, False
+            return
         fresh, totals, terms = {}, [], []
         # Whatever may run out of memory comes before the first change.
         for k, (total, grad) in enumerate(zip(self.sums, grads, strict=True)):

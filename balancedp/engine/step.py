@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from balancedp.engine.replica import Replica
 from balancedp.engine.schedule import Schedule
 from balancedp.engine.shard import Shard
 from balancedp.engine.study import Knowledge
+from balancedp.engine.supply import Supply
 from balancedp.engine.task import Goal, Recipe, Task
 from balancedp.engine.updates import Updates
 from balancedp.engine.workers import Workers, blame
@@ -79,6 +81,8 @@ class Step:
         self.recipe, self.devices = schedule.recipe, task.settings.devices
         self.places = [k for k, pieces in enumerate(schedule.plan.micro_batches) if pieces]
         self.watch = Stopwatch(self.devices, schedule.plan.sizes, self.places, task.sample_size)
+        used = {place: self.devices[place] for place in self.places}
+        self.supply = Supply(task.settings.home, used, self.watch.links, budget.residents)
         self._workers, self._budget = workers, budget
         self._ran = [list[int]() for _ in self.devices]
         self._stop = threading.Event()
@@ -94,29 +98,22 @@ class Step:
         """Queues every copy before any compute. The inputs stay in autograd; the weights do not."""
         task, blueprint, sizes = self.task, self.task.blueprint, self.schedule.plan.sizes
         starts = [0, *itertools.accumulate(sizes)]
-        private = bool(self.habits.written)  # so that replicas do not write the originals
-        origins = {weight.device for weight in blueprint.weights}
-        state, weights = Parcel.pack(blueprint.state), None
-        shards = []
+        state, shards = Parcel.pack(blueprint.state), []
         for place in self.places:
             device, size = self.devices[place], sizes[place]
-            self.watch.links[place].start()
-            if origins <= {device} and not private:
-                copies = [weight.detach() for weight in blueprint.weights]
-            else:
-                weights = weights or Parcel.pack(blueprint.weights)
-                copies = weights.to(device, copy=private).unpack()
             own_state = state.to(device, copy=place in replayed)
-            self.watch.links[place].stop()
             leaves = task.batch.shard(place, starts[place], size)
             one_piece = len(self.schedule.plan.micro_batches[place]) == 1
             resident = one_piece or self.schedule.allowances[place].holds_cargo(size)
             shards.append(
-                Shard(place, device, starts[place], size, copies, own_state, leaves, resident)
+                Shard(place, device, starts[place], size, [], own_state, leaves, resident)
             )
         for position in range(len(task.batch.leaves)):
             self._send_argument(shards, position)
-        return shards
+        # The weights go last, or the copies above would wait behind them and hold up their sender.
+        weights = self.supply.weights(blueprint.weights, private=bool(self.habits.written))
+        self.watch.streamed = self.supply.streamed
+        return [replace(shard, weights=weights[shard.place]) for shard in shards]
 
     def _send_argument(self, shards: Sequence[Shard], position: int) -> None:
         """Each has a node of its own, so that backward leaves an unused one's graph alone."""
@@ -144,8 +141,11 @@ class Step:
         timed = {k: partial(self._timed, k, job, compiling) for k, job in jobs.items()}
         in_turn = len(jobs) > 1 and (compiling or self._must_take_turns(replaying))
         frozen = self.compiled and not compiling
-        with stance("eager_on_recompile", frozen):
-            outcomes = self._workers.run(timed, task.caller, self._stop, in_turn=in_turn)
+        try:
+            with stance("eager_on_recompile", frozen):
+                outcomes = self._workers.run(timed, task.caller, self._stop, in_turn=in_turn)
+        finally:
+            self.supply.finish()
         failed = [k for k, outcome in outcomes.items() if isinstance(outcome, BaseException)]
         if not failed:
             return list(outcomes.values())  # type: ignore[arg-type]
@@ -220,14 +220,11 @@ class Step:
         pooled = self.task.blueprint.batch_norm and size < self.task.batch.size and around is None
 
         def listen(replica: Replica) -> contextlib.AbstractContextManager[Any]:
-            if pooled:
-                statistics.listen(replica.modules)
-            return contextlib.nullcontext()
+            return statistics.listening(replica.modules) if pooled else contextlib.nullcontext()
 
         piece, replica = run_pass(
             self.task, self.recipe, shard, start, size, around or listen, compiled=self.compiled
         )
-        statistics.close()
         updates, blueprint = None, self.task.blueprint
         if shard.place == self.places[0] and start == 0:
             updates = Updates(

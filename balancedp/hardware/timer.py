@@ -22,16 +22,17 @@ class Timer:
         """Whether it has been started and stopped."""
         return bool(self._intervals) and not self._open
 
-    def start(self) -> None:
-        self._open.append(self._mark())
+    def start(self, stream: torch.Stream | None = None) -> None:
+        """An interval on another `stream` must be stopped on it too."""
+        self._open.append(self._mark(stream or self._stream))
 
-    def stop(self) -> None:
+    def stop(self, stream: torch.Stream | None = None) -> None:
         """Does nothing unless it is running."""
         try:
             start = self._open.pop()
         except IndexError:
             return
-        self._intervals.append((start, self._mark()))
+        self._intervals.append((start, self._mark(stream or self._stream)))
 
     def ready(self) -> bool:
         """Whether `seconds` can answer without waiting."""
@@ -49,9 +50,10 @@ class Timer:
             total += start.elapsed_time(end) / 1000
         return total
 
-    def _mark(self) -> _Mark:
-        if self._stream is None:
+    @staticmethod
+    def _mark(stream: torch.Stream | None) -> _Mark:
+        if stream is None:
             return time.perf_counter()
-        event = torch.Event(self._stream.device, enable_timing=True)
-        event.record(self._stream)
+        event = torch.Event(stream.device, enable_timing=True)
+        event.record(stream)
         return event

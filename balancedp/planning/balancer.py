@@ -129,7 +129,7 @@ class Balancer:
                 self._costs, self._splits = former, {(total, self._grain): sizes}
                 self._former = None
                 return
-        if costs.lower_bound(self.team, total, scale) >= goal and not costs.knee.any():
+        if costs.lower_bound(self.team, total, scale) >= goal and not costs.lead.any():
             return
         best = costs.split(self.team, total, self._grain, use_all=self._keep_all)
         if costs.step_time(best, scale) < goal:

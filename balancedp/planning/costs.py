@@ -26,6 +26,11 @@ class Costs:
     per_sample: Floats
     knee: Floats
     toll: Floats
+    wait: Floats | float = 0.0  # for its weights while others compute, also counted in samples
+
+    @property
+    def lead(self) -> Floats:
+        return self.knee + self.wait
 
     @classmethod
     def from_speeds(cls, speeds: Floats) -> "Costs":
@@ -33,7 +38,7 @@ class Costs:
 
     def step_time(self, sizes: Sizes, scale: float) -> float:
         counts = np.array(sizes)
-        busy = finish_times(self.per_sample * self.knee, self.per_sample, counts)
+        busy = finish_times(self.per_sample * self.lead, self.per_sample, counts)
         return float(scale * busy.max() + self.toll[counts > 0].sum())
 
     def split(self, team: Team, total: int, grain: Grain, *, use_all: bool = False) -> Sizes:
@@ -42,7 +47,7 @@ class Costs:
         per_sample = self.per_sample[members]
         sizes = np.zeros(len(self.per_sample), dtype=np.int64)
         method = solve_with_all if use_all else solve
-        sizes[members] = method(per_sample * self.knee[members], per_sample, total, grain)
+        sizes[members] = method(per_sample * self.lead[members], per_sample, total, grain)
         return tuple(sizes.tolist())
 
     def smaller_teams(self, team: Team) -> list[Team]:
@@ -57,5 +62,5 @@ class Costs:
     def lower_bound(self, team: Team, total: int, scale: float) -> float:
         """The team's step time if samples could be cut finely; far cheaper than `split`."""
         members = list(team)
-        level = (total + self.knee[members].sum()) / (1 / self.per_sample[members]).sum()
+        level = (total + self.lead[members].sum()) / (1 / self.per_sample[members]).sum()
         return float(scale * level + self.toll[members].sum())

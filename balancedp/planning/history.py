@@ -27,6 +27,7 @@ class Timing:
     whole: float
     scale: float = 1.0  # the size of a sample, in any unit
     host_bound: bool = False  # the threads seem to have queued for the interpreter
+    staggered: bool = False  # each device began after its own `link`, not after everyone's
 
 
 class History:
@@ -46,7 +47,7 @@ class History:
         self._prior_noise = noise
         self._rows = np.empty((0, 3 * len(team) + 2))
         self._window = min(WINDOW, max(_RECENT + 8, _MOST_CELLS // len(team)))
-        self._unfitted = 0
+        self._unfitted, self._staggered = 0, False
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -57,7 +58,8 @@ class History:
             np.array(values, dtype=float)[self._members]
             for values in (timing.sizes, timing.busy, timing.link)
         )
-        overhead = max(0.0, timing.whole - busy.max())
+        self._staggered = timing.staggered
+        overhead = max(0.0, timing.whole - (busy + link * timing.staggered).max())
         log_times = np.log(np.maximum(busy, 1e-9) / timing.scale)
         row = np.concatenate([sizes, log_times, link, [timing.scale, overhead]])
         self._rows = np.vstack([self._rows[1 - self._window :], row])
@@ -121,7 +123,7 @@ class History:
         return best
 
     def _refit(self) -> None:
-        _, _, links, _, overheads = self._columns()
+        _, _, links, scales, overheads = self._columns()
         knee = self._fit_knee()
         contrasts, level = self._rates(knee)
         count, devices = contrasts.shape
@@ -139,9 +141,12 @@ class History:
         per_sample *= np.exp(np.log(measured / per_sample[self._members]).mean())
         per_sample[self._members], knees[self._members] = measured, knee
         # The first device holds the weights, so it is the others that cause the overhead.
-        cause = np.where(np.array(self.team) > 0, _median(links[-_RECENT:]), 0.0) + 1e-12
+        link = _median(links[-_RECENT:])
+        cause = np.where(np.array(self.team) > 0, link, 0.0) + 1e-12
         toll[self._members] = _median(overheads[-_RECENT:]) * cause / cause.sum()
-        self.costs = Costs(per_sample, knees, toll)
+        wait = self.costs.wait + np.zeros(len(toll))
+        wait[self._members] = link * self._staggered / (scales.mean() * measured)
+        self.costs = Costs(per_sample, knees, toll, wait)
 
     def _fit_knee(self) -> Floats:
         """Each device's fixed cost, from steps that had the same samples in different numbers."""

@@ -21,15 +21,17 @@ def reduce_gradients(
     It goes bucket by bucket and empties `replicas` on the way, so that staging stays small.
     """
     totals: Gradients = [None] * len(originals)
-    used = [k for k in range(len(originals)) if any(g[k] is not None for g in replicas)]
     unweighted = not isinstance(weights, Tensor) and list(weights) == [1]
     packable = []
-    for k in used:
-        grads = [gradients[k] for gradients in replicas]
+    differentiable = torch.is_grad_enabled()
+    for k, grads in zip(range(len(originals)), zip(*replicas, strict=True), strict=False):
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            continue
         if unweighted and grads[0] is not None and grads[0].device == originals[k].device:
             totals[k] = grads[0].to(originals[k].dtype)
-        elif torch.is_grad_enabled() or not all(g is None or _is_plain(g) for g in grads):
-            totals[k] = _sum_in_torch(originals[k], grads, weights)
+        elif differentiable or not all(map(_is_plain, present)):
+            totals[k] = _sum_in_torch(originals[k], list(grads), weights)
         else:
             packable.append(k)
     dense = [originals[k] for k in packable]
@@ -53,7 +55,7 @@ def _is_plain(grad: Tensor) -> bool:
     return type(grad) is Tensor and torch._C._has_storage(grad)  # not sparse, and not batched
 
 
-def _chosen(weights: Weights, places: list[int], device: torch.device) -> Weights:
+def chosen(weights: Weights, places: list[int], device: torch.device) -> Weights:
     if not isinstance(weights, Tensor):
         return [weights[place] for place in places]
     if len(places) < len(weights):
@@ -68,7 +70,7 @@ def _sum_bucket(bucket: Bucket, rows: list[Gradients], weights: Weights) -> Tens
         if first is not None:
             places.append(place)
             flats.append(send(bucket.pack(row, first.device), bucket.device))
-    return weighted_sum(flats, _chosen(weights, places, bucket.device), out=flats[0])
+    return weighted_sum(flats, chosen(weights, places, bucket.device), out=flats[0])
 
 
 def _sum_alone(original: Tensor, grads: Gradients, weights: Weights, limit: int) -> Tensor:
@@ -78,7 +80,7 @@ def _sum_alone(original: Tensor, grads: Gradients, weights: Weights, limit: int)
     if not is_dense(original) or not original.numel():
         return _sum_in_torch(original, grads, weights)
     total = torch.empty_like(original, requires_grad=False)
-    factors = _chosen(weights, places, total.device)
+    factors = chosen(weights, places, total.device)
     rows = max(1, len(total) * limit // total.nbytes)
     for start in range(0, len(total), rows):
         parts = [send(grad[start : start + rows].to(total.dtype), total.device) for grad in present]
@@ -92,4 +94,4 @@ def _sum_in_torch(original: Tensor, grads: Gradients, weights: Weights) -> Tenso
     parts = [send(grad.to(original.dtype), original.device) for grad in grads if grad is not None]
     if len({part.layout for part in parts}) > 1:
         parts = [part.to_dense() for part in parts]
-    return weighted_sum(parts, _chosen(weights, places, original.device))
+    return weighted_sum(parts, chosen(weights, places, original.device))

@@ -37,8 +37,14 @@ def _accumulate(
         factors = weights.to(tensors[0].device, dtype, copy=overwritten).unbind()
     else:
         factors = weights
+
+    def term(index: int) -> Tensor:
+        tensor, factor = tensors[index].to(dtype, copy=copy), factors[index]
+        needless = len(tensors) > 1 and not isinstance(factor, Tensor) and factor == 1
+        return tensor if needless else tensor * factor
+
     # `add(alpha=)` fuses the product on some devices only. Unfused, every path gives the same bits.
-    total = tensors[0].to(dtype, copy=copy) * factors[0]
+    total = term(0)
     for index in range(1, len(tensors)):
-        total = total + tensors[index].to(dtype, copy=copy) * factors[index]
+        total = total + term(index)
     return total

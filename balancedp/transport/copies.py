@@ -2,6 +2,7 @@
 
 Copies run on the current streams, where each one makes both devices wait for the other. So the
 callers queue them together, before or after the devices' compute and never in the middle of it.
+Weights and gradients that are worth more trouble go through `relay`.
 """
 
 from collections.abc import Callable, Sequence

@@ -21,7 +21,10 @@ class Bucket:
     device: torch.device
     members: list[int] = field(default_factory=list)
     slots: list[tuple[torch.Size, tuple[int, ...], int]] = field(default_factory=list)
+    gaps: list[int] = field(default_factory=list)  # after each slot, to align the next
     length: int = 0
+    contiguous: bool = True  # every slot
+    alone: tuple[torch.Size, tuple[int, ...]] | None = None  # the layout of a lone dense tensor
 
     def views(self, flat: Tensor) -> list[Tensor]:
         if not self.slots:
@@ -30,13 +33,26 @@ class Bucket:
         return [flat.as_strided(*slot).data for slot in self.slots]
 
     def pack(self, tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
-        """A new buffer on `device`, where `tensors` are. A missing one counts as zeros."""
+        """A new buffer on `device`, where `tensors` are. Gaps, and missing tensors, are zeros."""
         present = [tensor for tensor in tensors if tensor is not None]
-        make = torch.empty if len(present) == len(tensors) else torch.zeros
-        flat = make(self.length, dtype=self.dtype, device=device)
+        if self.contiguous and len(present) == len(tensors):
+            return self._concatenate(present, device)
+        flat = torch.zeros(self.length, dtype=self.dtype, device=device)
         slots = [slot for slot, t in zip(self.slots, tensors, strict=True) if t is not None]
         torch._foreach_copy_([flat.as_strided(*slot) for slot in slots], present)
         return flat
+
+    def _concatenate(self, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+        """One operation, where a view of each slot would cost the host one more."""
+        parts = [t if t.dim() == 1 else t.reshape(-1) for t in tensors]
+        if any(self.gaps):
+            zeros = torch.zeros(max(self.gaps), dtype=self.dtype, device=device)
+            pads = {gap: (zeros[:gap],) if gap else () for gap in set(self.gaps)}
+            parts = [
+                t for part, gap in zip(parts, self.gaps, strict=True) for t in (part, *pads[gap])
+            ]
+        with torch._C._DisableAutocast():
+            return torch.cat(parts).to(self.dtype)
 
 
 def make_buckets(tensors: Sequence[Tensor], limit: int = BUCKET_BYTES) -> list[Bucket]:
@@ -45,17 +61,21 @@ def make_buckets(tensors: Sequence[Tensor], limit: int = BUCKET_BYTES) -> list[B
     filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
     for index, tensor in enumerate(tensors):
         key = tensor.dtype, tensor.device
-        if not is_dense(tensor) or tensor.nbytes >= _ALONE_BYTES:
-            buckets.append(Bucket(*key, [index]))
+        slot = (tensor.shape, tensor.stride()) if is_dense(tensor) else None
+        if slot is None or (size := tensor.nbytes) >= _ALONE_BYTES:
+            buckets.append(Bucket(*key, [index], alone=slot))
             continue
-        item = tensor.element_size()
+        item = key[0].itemsize
         bucket = filling.get(key)
         if bucket is None or bucket.length * item >= limit:
             bucket = filling[key] = Bucket(*key)
             buckets.append(bucket)
+        gap = -size % _ALIGNMENT
         bucket.members.append(index)
-        bucket.slots.append((tensor.shape, tensor.stride(), bucket.length))
-        bucket.length += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT // item
+        bucket.slots.append((*slot, bucket.length))
+        bucket.gaps.append(gap // item)
+        bucket.length += (size + gap) // item
+        bucket.contiguous &= tensor.is_contiguous()
     return buckets
 
 
@@ -68,11 +88,15 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor) is True
 
 
+def in_memory_order(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
+
+
 class Parcel:
     """Tensors in transit, cut off from autograd. Large ones are not copied until they move."""
 
     def __init__(self, buckets: list[Bucket], flats: list[Tensor]) -> None:
-        self._buckets, self._flats = buckets, flats
+        self.buckets, self.flats = buckets, flats
 
     @classmethod
     def pack(cls, tensors: Sequence[Tensor]) -> "Parcel":
@@ -88,16 +112,16 @@ class Parcel:
 
     def to(self, device: torch.device | None, *, copy: bool = False) -> "Parcel":
         """None leaves each tensor where it is. With `copy`, the result shares no memory."""
-        moved = [flat if device is None else send(flat, device) for flat in self._flats]
+        moved = [flat if device is None else send(flat, device) for flat in self.flats]
         flats = [
             new.clone() if copy and new is old else new
-            for new, old in zip(moved, self._flats, strict=True)
+            for new, old in zip(moved, self.flats, strict=True)
         ]
-        return Parcel(self._buckets, flats)
+        return Parcel(self.buckets, flats)
 
     def unpack(self) -> list[Tensor]:
         found: dict[int, Tensor] = {}
-        for bucket, flat in zip(self._buckets, self._flats, strict=True):
+        for bucket, flat in zip(self.buckets, self.flats, strict=True):
             found.update(zip(bucket.members, bucket.views(flat), strict=True))
         return [found[index] for index in range(len(found))]
 

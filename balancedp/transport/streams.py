@@ -15,6 +15,17 @@ class Streams:
         self._streams = [torch.accelerator.current_stream(d) for d in set(devices) - {CPU}]
 
     @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Whatever streams and device are selected inside, these are current again afterwards."""
+        before = torch.accelerator.current_device_index()
+        try:
+            yield
+        finally:
+            for stream in self._streams:
+                torch.accelerator.set_stream(stream)
+            torch.accelerator.set_device_index(before)
+
+    @contextlib.contextmanager
     def entered(self, device: torch.device = CPU, *, stay: bool = False) -> Iterator[None]:
         """Makes them current in this thread, and `device` too if it is an accelerator.
 

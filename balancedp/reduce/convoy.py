@@ -1,0 +1,110 @@
+"""Gradients that leave for the first device, bucket by bucket, while backward is still running."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from balancedp.reduce.dispatch import weighted_sum
+from balancedp.reduce.gradients import Gradients, Weights, chosen
+from balancedp.transport.parcel import BUCKET_BYTES, Bucket, is_dense, make_buckets
+from balancedp.transport.relay import Shipment
+
+_BUCKETS, _LEAST_BUCKET = 4, 48 << 10  # only the last one's copy is not hidden
+
+
+def plan_convoy(originals: Sequence[Tensor], home: torch.device, room: float) -> list[Bucket]:
+    """Buckets of at most `room` bytes in all, in the order in which backward usually fills them."""
+    usable = [
+        k
+        for k, weight in reversed(list(enumerate(originals)))
+        if weight.requires_grad and weight.device == home and is_dense(weight)
+    ]
+    tensors = [originals[k] for k in usable]
+    limit = min(BUCKET_BYTES, max(_LEAST_BUCKET, sum(t.nbytes for t in tensors) // _BUCKETS))
+    buckets = []
+    for bucket in sorted(make_buckets(tensors, limit), key=lambda bucket: bucket.members[-1]):
+        size = bucket.length * bucket.dtype.itemsize or tensors[bucket.members[0]].nbytes
+        if size <= room:
+            room -= size
+            buckets.append(replace(bucket, members=[usable[k] for k in bucket.members]))
+    return buckets
+
+
+class Convoy:
+    """One replica's buckets. What it takes is no longer among the replica's other gradients."""
+
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self._buckets = buckets
+        self.loads: dict[int, Shipment | Tensor] = {}  # by the bucket's position
+        self.used: set[int] = set()  # the weights that have a gradient in them
+
+    @contextlib.contextmanager
+    def loading(self, leaves: Sequence[Tensor]) -> Iterator[None]:
+        """Around the only backward pass over `leaves`."""
+        # A layer's weight and bias come in either order.
+        handles = [
+            leaves[k].register_post_accumulate_grad_hook(partial(self._if_full, leaves, position))
+            for position, bucket in enumerate(self._buckets[:-1])
+            for k in bucket.members[-2:]
+        ]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def load_rest(self, sums: Gradients) -> None:
+        for position, bucket in enumerate(self._buckets):
+            if position not in self.loads and self._load(
+                position, [sums[k] for k in bucket.members]
+            ):
+                for k in bucket.members:
+                    sums[k] = None
+
+    def discard(self) -> None:
+        self.loads, self.used = {}, set()
+
+    def _if_full(self, leaves: Sequence[Tensor], position: int, _: Tensor) -> None:
+        members = self._buckets[position].members
+        if position in self.loads or any(leaves[k].grad is None for k in reversed(members)):
+            return
+        if self._load(position, [leaves[k].grad for k in members]):
+            for k in members:
+                leaves[k].grad = None
+
+    def _load(self, position: int, grads: Gradients) -> bool:
+        bucket = self._buckets[position]
+        present = {k: g for k, g in zip(bucket.members, grads, strict=True) if g is not None}
+        if not present or any(type(g) is not Tensor or g.is_sparse for g in present.values()):
+            return False
+        first = next(iter(present.values()))
+        with torch.no_grad():
+            flat = bucket.pack(grads, first.device) if bucket.slots else first.to(bucket.dtype)
+            if not is_dense(flat):
+                return False
+            here = flat.device == bucket.device
+            self.loads[position] = flat if here else Shipment(flat, bucket.device)
+        self.used.update(present)
+        return True
+
+
+def unload(
+    buckets: Sequence[Bucket], convoys: Sequence[Convoy], weights: Weights, totals: Gradients
+) -> None:
+    """Adds the weighted sums to `totals`, in the replicas' order whichever arrived first."""
+    used = set().union(*(convoy.used for convoy in convoys))
+    for position, bucket in enumerate(buckets):
+        places = [place for place, convoy in enumerate(convoys) if position in convoy.loads]
+        loads = [convoys[place].loads.pop(position) for place in places]
+        flats = [load if isinstance(load, Tensor) else load.receive() for load in loads]
+        if not flats:
+            continue
+        flat = weighted_sum(flats, chosen(weights, places, bucket.device), out=flats[0])
+        for k, grad in zip(bucket.members, bucket.views(flat), strict=True):
+            if k in used:
+                late = totals[k]  # a reentrant checkpoint reaches a weight more than once
+                totals[k] = grad if late is None else grad + late

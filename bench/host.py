@@ -1,0 +1,170 @@
+"""The host's own time for a step, which the GIL makes the limit beside fast cards.
+
+    python bench/host.py [resnet] [growth] [single]
+
+resnet  ResNet-50 on 4 simulated devices, against stock nn.DataParallel.
+growth  The same on 8 devices, and with ten times the layers.
+single  One device, against the bare module.
+
+A wrapper's own time is the process's CPU time for a step, less that of bare copies of the module
+running the same shards. The simulator computes on the host, so `resnet` and `growth` narrow the
+channels: every module and tensor is there, but arithmetic and copies cost next to nothing. The
+contenders take turns. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import copy
+import gc
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision.models.resnet import Bottleneck, ResNet, resnet50
+
+from balancedp import BalancedDataParallel
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+import simgpu
+
+BLOCKS, SHARD, NARROWER = (3, 4, 6, 3), 2, 32
+BARE, STOCK, SWAP, FUSED = "bare", "nn.DataParallel", "plain call", "forward_backward"
+
+Step = Callable[[], Any]
+
+
+class Narrow(ResNet):
+    def __init__(self, depth: int) -> None:
+        super().__init__(Bottleneck, [count * depth for count in BLOCKS])
+        self.fc = nn.Linear(2048 // NARROWER, 10)
+
+    def _make_layer(self, block: Any, planes: int, *args: Any, **kwargs: Any) -> nn.Sequential:
+        return super()._make_layer(block, planes // NARROWER, *args, **kwargs)
+
+
+def stepper(model: nn.Module, batch: int, device: str, fused: bool = False, side: int = 8) -> Step:
+    x, y = torch.randn(batch, 3, side, side).to(device), torch.randint(10, (batch,)).to(device)
+    parameters = list(model.parameters())
+
+    def step() -> None:
+        if fused:
+            model.forward_backward(x, target=y)
+        else:
+            F.cross_entropy(model(x), y).backward()
+        for parameter in parameters:
+            parameter.grad = None
+
+    return step
+
+
+def race(steps: dict[str, Step], rounds: int, clock: Callable[[], float]) -> dict[str, list[float]]:
+    for step in [*steps.values()] * 4:
+        step()
+    gc.collect()
+    gc.freeze()  # or each contender's collections would search the others' modules too
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for index in range(rounds):
+        for name in list(steps)[:: 1 if index % 2 else -1]:
+            start = clock()
+            steps[name]()
+            seconds[name].append(clock() - start)
+    return seconds
+
+
+def contenders(devices: int, depth: int, stock: bool) -> dict[str, Step]:
+    net, ids, batch = Narrow(depth), list(range(devices)), SHARD * devices
+    bare = [stepper(copy.deepcopy(net).to(f"sim:{k}"), SHARD, f"sim:{k}") for k in ids]
+    steps: dict[str, Step] = {BARE: lambda: [step() for step in bare]}
+    net.to("sim:0")
+    if stock:
+        steps[STOCK] = stepper(nn.DataParallel(copy.deepcopy(net), ids), batch, "sim:0")
+    for name in (SWAP, FUSED):
+        options = {"loss_fn": F.cross_entropy, "shares": [1] * devices}
+        model = BalancedDataParallel(copy.deepcopy(net), ids, **options)
+        steps[name] = stepper(model, batch, "sim:0", name == FUSED)
+    return steps
+
+
+def own_times(cases: list[tuple[int, int]], rounds: int, stock: bool) -> dict[Any, float]:
+    """Median milliseconds by (devices, depth, contender)."""
+    steps: dict[Any, Step] = {
+        (*case, name): step for case in cases for name, step in contenders(*case, stock).items()
+    }
+    seconds = race(steps, rounds, time.process_time)
+    return {
+        key: 1e3 * statistics.median(map(float.__sub__, times, seconds[*key[:2], BARE]))
+        for key, times in seconds.items()
+    }
+
+
+def judged(text: str, ratio: float, most: float) -> bool:
+    print(f"  {text}: {ratio:.3f}x (at most {most:.2f}x): {'met' if ratio <= most else 'MISSED'}")
+    return ratio <= most
+
+
+def resnet(rounds: int) -> list[bool]:
+    own = {key[2]: ms for key, ms in own_times([(4, 1)], rounds, True).items()}
+    return [
+        judged(f"{name} {own[name]:.1f} ms, stock {own[STOCK]:.1f} ms", own[name] / own[STOCK], 0.5)
+        for name in (SWAP, FUSED)
+    ]
+
+
+def growth(rounds: int) -> list[bool]:
+    own = own_times([(4, 1), (8, 1), (4, 10)], max(1, rounds // 3), False)
+    tensors = [len(list(Narrow(depth).parameters())) for depth in (1, 10)]
+    cases = {"8 devices": ((8, 1), 2.0), "ten times the layers": ((4, 10), tensors[1] / tensors[0])}
+    return [
+        judged(f"{name}, {text}", own[*case, name] / own[4, 1, name], linear)
+        for text, (case, linear) in cases.items()
+        for name in (SWAP, FUSED)
+    ]
+
+
+def single(rounds: int) -> list[bool]:
+    """The full ResNet-50, on a device that takes about 0.3 s for a step."""
+    net, steps = resnet50(num_classes=10).to("sim:0"), {}
+    for name in (BARE, SWAP, FUSED):
+        model = copy.deepcopy(net)
+        model = model if name == BARE else BalancedDataParallel(model, [0], loss_fn=F.cross_entropy)
+        step = stepper(model, 2, "sim:0", name == FUSED, side=32)
+        steps[name] = lambda step=step: (step(), torch.accelerator.synchronize(0))
+    simgpu.repeatable_time(True)
+    simgpu.configure(0, slowdown=2)
+    seconds = race(steps, rounds, time.perf_counter)
+    simgpu.reset()
+    print(f"  a bare step takes {1e3 * statistics.median(seconds[BARE]):.0f} ms")
+    return [
+        judged(name, statistics.median(map(float.__truediv__, seconds[name], seconds[BARE])), 1.02)
+        for name in (SWAP, FUSED)
+    ]
+
+
+def main() -> int:
+    parts = {"resnet": resnet, "growth": growth, "single": single}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help="by default, all of them")
+    parser.add_argument("--rounds", type=int, default=30, help="turns of each (default 30)")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(parts)}")
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, but is {options.rounds}")
+
+    torch.set_num_threads(1)
+    simgpu.install(8)
+    simgpu.enable_stock_data_parallel()
+    met = []
+    for name in options.parts or parts:
+        print(f"{name} (simulated, torch {torch.__version__})", flush=True)
+        met += parts[name](options.rounds)
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
