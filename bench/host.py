@@ -15,6 +15,7 @@ contenders take turns. The exit status is 1 if a target is missed.
 import argparse
 import copy
 import gc
+import os
 import statistics
 import sys
 import time
@@ -156,6 +157,8 @@ def main() -> int:
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, but is {options.rounds}")
 
+    # On several cores, threads that pass the GIL around would add time that is no work.
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
     simgpu.install(8)
     simgpu.enable_stock_data_parallel()

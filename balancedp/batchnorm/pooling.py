@@ -106,13 +106,7 @@ def _tap(layer: _BatchNorm, record: "partial[None]") -> tuple[dict[Any, Any], An
     attributes = vars(layer)
     if type(layer).forward is _BatchNorm.forward and "forward" not in attributes:
         # It is forward's first step. A hook would cost the host several times as much.
-        check: Any = layer._check_input_dim
-
-        def checked(batch: Tensor) -> None:
-            check(batch)
-            record(batch)
-
-        attributes["_check_input_dim"] = checked
+        attributes["_check_input_dim"] = partial(_checked, layer._check_input_dim, record)
         return attributes, "_check_input_dim"
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -122,6 +116,11 @@ def _tap(layer: _BatchNorm, record: "partial[None]") -> tuple[dict[Any, Any], An
 
     layer._forward_pre_hooks[-1], layer._forward_pre_hooks_with_kwargs[-1] = hook, True
     return layer._forward_pre_hooks, -1
+
+
+def _checked(check: Any, record: "partial[None]", batch: Tensor) -> None:
+    check(batch)
+    record(batch)
 
 
 def _record(

@@ -10,6 +10,7 @@ from torch import Tensor
 from balancedp.engine.pace import Stopwatch
 from balancedp.engine.shard import Shard
 from balancedp.reduce.gradients import Gradients, reduce_gradients
+from balancedp.transport.copies import run_last
 from balancedp.transport.streams import Streams
 
 
@@ -25,7 +26,9 @@ def attach_weights(
     for group in filter(None, groups):
         copies = [[own[k] for k in group] for own in weights]
         timed = watch if group is groups[0] else None
-        tied = iter(_Broadcast.apply(copies, streams, watch, timed, *(originals[k] for k in group)))
+        outputs = _Broadcast.apply(copies, streams, watch, timed, *(originals[k] for k in group))
+        run_last(outputs)
+        tied = iter(outputs)
         for own in weights:
             for k in group:
                 own[k] = next(tied)

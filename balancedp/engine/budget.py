@@ -205,7 +205,7 @@ class Budget:
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
     """Sparse tensors count as nothing, since their shape says little of their size."""
-    return sum(t.numel() * t.itemsize for t in tensors if t.layout == torch.strided)
+    return sum([t.nbytes for t in tensors if t.layout is torch.strided])
 
 
 def nothing_fits(

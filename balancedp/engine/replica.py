@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ _HOOK_TABLES = (
     "_backward_pre_hooks",
 )
 _BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {"_is_replica"}
+_thread = threading.local()
 _SIMPLE = PLAIN | {tuple}
 _KNOWN: dict[tuple[Any, ...], Hashable] = {}
 _hook_tables = operator.itemgetter(*_HOOK_TABLES)
@@ -42,6 +44,7 @@ class Record:
     children: dict[str, Any]
     references: list[str] = field(default_factory=list)  # attributes that may need rebinding
     hooked: bool = False
+    scripted: bool = False
 
 
 class Blueprint:
@@ -67,6 +70,7 @@ class Blueprint:
             self._add(loss_fn)
         else:
             self._traits.append(trait(loss_fn))
+        self.ids = list(map(id, (*self.modules, *self.weights, *self.state)))
         self.lazy = any(map(nn.parameter.is_lazy, (*self.weights, *self.state)))
         self.batch_norm = any(map(uses_batch_statistics, self.modules))
 
@@ -94,7 +98,7 @@ class Blueprint:
         scripted = isinstance(module, torch.jit.ScriptModule)
         tables: list[Any] = [module._parameters, module._buffers, module._modules]
         parameters, buffers, children = [dict(t.items()) if scripted else t.copy() for t in tables]
-        record = Record(vars(module).copy(), parameters, buffers, children)
+        record = Record(vars(module).copy(), parameters, buffers, children, scripted=scripted)
         self.modules.append(module)
         self.records.append(record)
         self._traits.append(type(module))
@@ -181,12 +185,12 @@ class Replica:
         """Unless `compiled`, what torch.compile has wrapped runs without it."""
         self.weights, self.state = weights, state
         self._unwrapped = {} if compiled else {id(f): uncompiled(f) for f in blueprint.compiled}
-        self.modules = [_blank(module) for module in blueprint.modules]
-        originals = (*blueprint.modules, *blueprint.weights, *blueprint.state)
-        twins = dict(zip(map(id, originals), (*self.modules, *weights, *state), strict=True))
+        self.modules = list(map(_blank, blueprint.modules))
+        twins = dict(zip(blueprint.ids, (*self.modules, *weights, *state), strict=True))
         self._rebound: list[tuple[dict[str, Any], str]] = []
-        for module, record in zip(self.modules, blueprint.records, strict=True):
-            self._fill(module, record, twins)
+        hooks = _empty_hook_tables(len(self.modules))
+        for module, record, tables in zip(self.modules, blueprint.records, hooks, strict=False):
+            self._fill(module, record, twins, tables)
         self.module = self.modules[0]
         self.loss_fn = rebind(blueprint.loss_fn, twins)
 
@@ -199,27 +203,43 @@ class Replica:
         for attributes, name in self._rebound:
             attributes.pop(name, None)
 
-    def _fill(self, module: nn.Module, record: Record, twins: dict[int, Any]) -> None:
-        twin = twins.get
-        parameters, buffers, children = record.parameters, record.buffers, record.children
-        parameters = {n: twin(id(v)) for n, v in parameters.items()} if parameters else {}
-        buffers = {n: twin(id(v)) for n, v in buffers.items()} if buffers else {}
-        children = {n: twin(id(v)) for n, v in children.items()} if children else {}
-        if isinstance(module, torch.jit.ScriptModule):
+    def _fill(
+        self, module: nn.Module, record: Record, twins: dict[int, Any], hooks: dict[str, Any]
+    ) -> None:
+        parameters, buffers, children = {}, {}, {}
+        for name, value in record.parameters.items():
+            parameters[name] = twins.get(id(value))
+        for name, value in record.buffers.items():
+            buffers[name] = twins.get(id(value))
+        for name, value in record.children.items():
+            children[name] = twins.get(id(value))
+        if record.scripted:
             for name, value in (parameters | buffers | children).items():
                 setattr(module, name, value)
             return
-        attributes = vars(module)
-        attributes.update(record.attributes)
+        if record.hooked:
+            hooks = {name: record.attributes[name].copy() for name in _HOOK_TABLES}
+        attributes = record.attributes | hooks
         attributes["_parameters"], attributes["_buffers"] = parameters, buffers
         attributes["_modules"], attributes["_is_replica"] = children, True
-        for name in _HOOK_TABLES:
-            attributes[name] = attributes[name].copy() if record.hooked else OrderedDict()
+        object.__setattr__(module, "__dict__", attributes)
         for name in record.references:
             old = attributes[name]
             new = attributes[name] = rebind(self._unwrapped.get(id(old), old), twins)
             if new is not old and not isinstance(new, Tensor) and name != "_flat_weights":
                 self._rebound.append((attributes, name))
+
+
+def _empty_hook_tables(count: int) -> list[dict[str, Any]]:
+    """A thread's replicas run one at a time, and use the same tables until one adds a hook.
+
+    New ones for each module would be most of what a step gives the garbage collector to do.
+    """
+    hooks = vars(_thread).get("hooks", [])
+    if len(hooks) < count or any(_thread.tables):
+        hooks = _thread.hooks = [{n: OrderedDict() for n in _HOOK_TABLES} for _ in range(count)]
+        _thread.tables = [table for each in hooks for table in each.values()]
+    return hooks  # type: ignore[no-any-return]
 
 
 def _blank(module: nn.Module) -> nn.Module:

@@ -18,17 +18,16 @@ _BUCKETS, _LEAST_BUCKET = 4, 48 << 10  # only the last one's copy is not hidden
 
 def plan_convoy(originals: Sequence[Tensor], home: torch.device, room: float) -> list[Bucket]:
     """Buckets of at most `room` bytes in all, in the order in which backward usually fills them."""
-    usable = [
-        k
-        for k, weight in reversed(list(enumerate(originals)))
-        if weight.requires_grad and weight.device == home and is_dense(weight)
-    ]
+    usable = [k for k in reversed(range(len(originals))) if originals[k].requires_grad]
     tensors = [originals[k] for k in usable]
-    limit = min(BUCKET_BYTES, max(_LEAST_BUCKET, sum(t.nbytes for t in tensors) // _BUCKETS))
+    limit = min(
+        BUCKET_BYTES, max(_LEAST_BUCKET, sum(t.numel() * t.itemsize for t in tensors) // _BUCKETS)
+    )
     buckets = []
     for bucket in sorted(make_buckets(tensors, limit), key=lambda bucket: bucket.members[-1]):
-        size = bucket.length * bucket.dtype.itemsize or tensors[bucket.members[0]].nbytes
-        if size <= room:
+        first = tensors[bucket.members[0]]
+        size = (bucket.length or first.numel()) * first.itemsize
+        if size <= room and bucket.device == home and is_dense(first):
             room -= size
             buckets.append(replace(bucket, members=[usable[k] for k in bucket.members]))
     return buckets

@@ -22,16 +22,17 @@ def reduce_gradients(
     """
     totals: Gradients = [None] * len(originals)
     unweighted = not isinstance(weights, Tensor) and list(weights) == [1]
-    packable = []
-    differentiable = torch.is_grad_enabled()
-    for k, grads in zip(range(len(originals)), zip(*replicas, strict=True), strict=False):
-        present = [grad for grad in grads if grad is not None]
-        if not present:
+    differentiable, packable = torch.is_grad_enabled(), []
+    plain = all(_is_plain(grad) for own in replicas for grad in own if grad is not None)
+    for k, *grads in zip(range(len(originals)), *replicas, strict=False):
+        first = grads[0]
+        if first is None and all(grad is None for grad in grads):
             continue
-        if unweighted and grads[0] is not None and grads[0].device == originals[k].device:
-            totals[k] = grads[0].to(originals[k].dtype)
-        elif differentiable or not all(map(_is_plain, present)):
-            totals[k] = _sum_in_torch(originals[k], list(grads), weights)
+        if unweighted and first.device == originals[k].device:
+            same = first.dtype == originals[k].dtype
+            totals[k] = first if same else first.to(originals[k].dtype)
+        elif differentiable or not (plain or all(g is None or _is_plain(g) for g in grads)):
+            totals[k] = _sum_in_torch(originals[k], grads, weights)
         else:
             packable.append(k)
     dense = [originals[k] for k in packable]
@@ -46,7 +47,8 @@ def reduce_gradients(
             sums = [_sum_alone(originals[members[0]], [row[0] for row in rows], weights, limit)]
         for k, total in zip(members, sums, strict=True):
             totals[k] = total
-            for gradients in replicas:
+        for gradients in replicas:
+            for k in members:
                 gradients[k] = None
     return totals
 

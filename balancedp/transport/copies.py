@@ -47,8 +47,20 @@ def send_together(
         targets = [devices[k] for k in tracked]
         sources = [*(tensors[k] for k in tracked), *riders]
         moved = _Transfer.apply(targets, before_backward, after_backward, *sources)
+        if before_backward is not None:
+            run_last(moved)
         copies = dict(zip(tracked, moved, strict=True))
     return [copies[k] if k in copies else send(t, devices[k]) for k, t in enumerate(tensors)]
+
+
+def run_last(outputs: Sequence[Tensor]) -> None:
+    """Their node makes its device wait for the others, so that device's own nodes must go first.
+
+    Autograd orders nodes by a count that each thread keeps for itself.
+    """
+    node: Any = outputs[0].grad_fn
+    if node is not None:
+        node._set_sequence_nr(0)
 
 
 class _Transfer(torch.autograd.Function):

@@ -30,7 +30,7 @@ class _Copy:
 
 class Residents:
     def __init__(self) -> None:
-        self._buckets: list[Bucket] = []
+        self._buckets: Sequence[Bucket] = ()
         self._digests: list[Tensor] = []
         self._copies: dict[tuple[torch.device, int], _Copy] = {}  # by the bucket's position
         self._misses = self._resting = 0
@@ -39,7 +39,7 @@ class Residents:
         return sum(copy.size for (where, _), copy in self._copies.items() if where == device)
 
     def clear(self) -> None:
-        self._buckets, self._digests, self._copies = [], [], {}
+        self._buckets, self._digests, self._copies = (), [], {}
 
     def are_resting(self) -> bool:
         """Ask once for each call."""
