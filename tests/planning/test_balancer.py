@@ -104,6 +104,17 @@ def test_it_returns_to_the_old_sizes_after_a_burst_of_load_in_noise():
     assert sum(losses) / len(losses) < 0.025
 
 
+@pytest.mark.parametrize(("staggered", "sizes"), [(True, (74, 54)), (False, (64, 64))])
+def test_a_device_that_waits_for_its_weights_while_the_first_computes_gets_less(staggered, sizes):
+    balancer, link = Balancer([1, 1]), (0.0, 0.02)
+    for _ in range(6):
+        split = balancer.sizes(128, Grain())
+        busy = tuple(size / 1000 for size in split)
+        whole = max(busy[0], busy[1] + link[1]) if staggered else max(busy) + link[1]
+        balancer.observe(Timing(split, busy, link, whole, staggered=staggered))
+    assert split == sizes
+
+
 def test_with_keep_all_a_device_that_only_hurts_keeps_a_piece():
     rig = Rig([50, 0.1], tolls=[0, 20])
     rig.balancer = Balancer([1, 1], keep_all=True)

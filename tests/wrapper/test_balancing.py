@@ -52,6 +52,20 @@ def test_it_is_balanced_by_step_five_and_then_keeps_still(sim, route):
     assert len(set(history[7:])) == 1, history
 
 
+def test_the_first_devices_backward_is_timed_without_its_wait_for_the_others(sim):
+    """Autograd favours the nodes of whichever thread has made the most."""
+    slow_down(30, 150)
+    model = balanced(sim, shares=(1, 1))
+    for _ in range(2000):
+        torch.ones(1, requires_grad=True).neg()
+    ratios = []
+    for _ in range(8):
+        run(model, "call", 1)
+        fast, slow = model._engine.last.watch.timing().busy
+        ratios.append(fast / slow)
+    assert sorted(ratios)[-2] < 0.5, ratios
+
+
 def test_three_devices(sim):
     slow_down(60, 120, 240)
     history = run(balanced(sim, 3), "forward_backward", 5)
