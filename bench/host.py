@@ -1,10 +1,11 @@
 """The host's own time for a step, which the GIL makes the limit beside fast cards.
 
-    python bench/host.py [resnet] [growth] [single]
+    python bench/host.py [resnet] [profile] [growth] [single]
 
-resnet  ResNet-50 on 4 simulated devices, against stock nn.DataParallel.
-growth  The same on 8 devices, and with ten times the layers.
-single  One device, against the bare module.
+resnet   ResNet-50 on 4 simulated devices, against stock nn.DataParallel.
+profile  Where that time goes, in forward_backward.
+growth   The same on 8 devices, and with ten times the layers.
+single   One device, against the bare module.
 
 A wrapper's own time is the process's CPU time for a step, less that of bare copies of the module
 running the same shards. The simulator computes on the host, so `resnet` and `growth` narrow the
@@ -13,6 +14,7 @@ contenders take turns. The exit status is 1 if a target is missed.
 """
 
 import argparse
+import contextlib
 import copy
 import gc
 import os
@@ -22,6 +24,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -29,12 +32,34 @@ from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet, resnet50
 
 from balancedp import BalancedDataParallel
+from balancedp.batchnorm import pooling
+from balancedp.engine import fused
+from balancedp.engine.call import Call
+from balancedp.engine.engine import Engine
+from balancedp.engine.replica import Replica
+from balancedp.transport.parcel import Parcel
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import simgpu
 
 BLOCKS, SHARD, NARROWER = (3, 4, 6, 3), 2, 32
 BARE, STOCK, SWAP, FUSED = "bare", "nn.DataParallel", "plain call", "forward_backward"
+
+PARTS = {
+    "reading the module, and planning": [(Engine, "_task"), (Call, "_schedule")],
+    "packing and unpacking weights and buffers": [(Parcel, "pack"), (Parcel, "unpack")],
+    "building replicas": [(Replica, "__init__"), (fused.Lane, "__init__")],
+    "pooling BatchNorm's statistics": [
+        (pooling, "_tap"),
+        (pooling, "_record"),
+        (pooling.Statistics, "update"),
+    ],
+    "packing and summing gradients": [
+        (fused, "reduce_gradients"),
+        (fused, "unload"),
+        (fused.Convoy, "_load"),
+    ],
+}
 
 Step = Callable[[], Any]
 
@@ -48,12 +73,12 @@ class Narrow(ResNet):
         return super()._make_layer(block, planes // NARROWER, *args, **kwargs)
 
 
-def stepper(model: nn.Module, batch: int, device: str, fused: bool = False, side: int = 8) -> Step:
+def stepper(model: nn.Module, batch: int, device: str, inside: bool = False, side: int = 8) -> Step:
     x, y = torch.randn(batch, 3, side, side).to(device), torch.randint(10, (batch,)).to(device)
     parameters = list(model.parameters())
 
     def step() -> None:
-        if fused:
+        if inside:
             model.forward_backward(x, target=y)
         else:
             F.cross_entropy(model(x), y).backward()
@@ -116,6 +141,36 @@ def resnet(rounds: int) -> list[bool]:
     ]
 
 
+def profile(rounds: int) -> list[bool]:
+    """Each part's time includes what it calls; none of them calls another."""
+    step, spent = contenders(4, 1, False)[FUSED], dict.fromkeys(PARTS, 0.0)
+    for _ in range(4):
+        step()
+
+    def timed(label: str, function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                spent[label] += time.thread_time() - start
+
+        return call
+
+    laps = []
+    with contextlib.ExitStack() as stack:
+        for label, targets in PARTS.items():
+            for owner, name in targets:
+                stack.enter_context(patch.object(owner, name, timed(label, getattr(owner, name))))
+        for _ in range(rounds):
+            spent.update(dict.fromkeys(PARTS, 0.0))
+            step()
+            laps.append(dict(spent))
+    for label in PARTS:
+        print(f"  {1e3 * statistics.median(lap[label] for lap in laps):5.1f} ms  {label}")
+    return []
+
+
 def growth(rounds: int) -> list[bool]:
     own = own_times([(4, 1), (8, 1), (4, 10)], max(1, rounds // 3), False)
     tensors = [len(list(Narrow(depth).parameters())) for depth in (1, 10)]
@@ -147,7 +202,7 @@ def single(rounds: int) -> list[bool]:
 
 
 def main() -> int:
-    parts = {"resnet": resnet, "growth": growth, "single": single}
+    parts = {"resnet": resnet, "profile": profile, "growth": growth, "single": single}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="by default, all of them")
     parser.add_argument("--rounds", type=int, default=30, help="turns of each (default 30)")

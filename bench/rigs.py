@@ -49,11 +49,11 @@ class Rig:
 
 # Each rig, the least speed-up over stock, and each route's least share of the ideal.
 CORE = [
-    (Rig("5090 + 3090", (2.44, 1), 0.02), 1.6, {SWAP: 0.88, FUSED: 0.90}),
+    (Rig("5090 + 3090", (2.44, 1), 0.02), 1.6, {SWAP: 0.92, FUSED: 0.95}),
     (
         Rig("3090 + 2 x 2080 Ti + 1080 Ti", (3.48, 2.29, 2.29, 1), 0.02),
         1.9,
-        {SWAP: 0.75, FUSED: 0.78},
+        {SWAP: 0.83, FUSED: 0.88},
     ),
 ]
 ADAPTS = Rig("a fast link", (3, 1), 0.001)

@@ -50,6 +50,15 @@ class Allowance:
         return self.ceiling > 0 and (self.fixed if rough else self.least_need) <= self.free
 
     @property
+    def accumulates(self) -> bool:
+        """Whether a piece fits beside the gradients of earlier ones."""
+        return (
+            self.footprint is None
+            or self.footprint.rough
+            or self.least_need + self.sums <= self.free
+        )
+
+    @property
     def one_pass(self) -> int:
         """The largest shard that needs no micro-batches."""
         if self.footprint is None:

@@ -99,6 +99,7 @@ class Scheduler:
         elif self._habits.written:
             whole_shards = "the module writes its own parameters in forward."
         if whole_shards is None:
+            sizes = self._without_futile_replays(sizes, serving, allowances, grain)
             plan = Plan(tuple(a.pieces(n) for a, n in zip(allowances, sizes, strict=True)))
         else:
             if settings.shares is None:
@@ -106,6 +107,19 @@ class Scheduler:
                 sizes = fit_in_one_pass(sizes, caps, grain)
             plan = self._in_one_pass(sizes, allowances, whole_shards)
         return Schedule(plan, recipe, allowances, reason, False, whole_shards, balanced, warnings)
+
+    def _without_futile_replays(
+        self, sizes: Sizes, serving: Sizes, allowances: list[Allowance], grain: Grain
+    ) -> Sizes:
+        """The user's own backward cannot be retried, so it must not be what finds the limit."""
+        if not self._task.caller.grad or self._task.scale_loss is not None:
+            return sizes
+        caps = [
+            (self._size if a.accumulates else a.one_pass) * (k in serving)
+            for k, a in enumerate(allowances)
+        ]
+        fits = all(size <= cap for size, cap in zip(sizes, caps, strict=True))
+        return sizes if fits or sum(caps) < self._size else fit_in_one_pass(sizes, caps, grain)
 
     def _idle_keys(self, findings: Findings) -> tuple[tuple[Hashable, str], ...]:
         """Keys that match nothing while some scalar goes without one: most likely misspelt."""

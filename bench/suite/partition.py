@@ -38,17 +38,12 @@ class Partition(Machine):
                 own = {place: partial(self.call_on, place, job) for place, job in jobs.items()}
                 return run(workers, own, *args, **kwargs)
 
-        def mark_own_stream(timer: Timer) -> Any:
-            stream = getattr(_thread, "stream", None)
-            if stream is None:
-                return mark(timer)
-            event = torch.Event(stream.device, enable_timing=True)
-            event.record(stream)
-            return event
+        def mark_own_stream(stream: torch.Stream | None) -> Any:
+            return mark(getattr(_thread, "stream", None) or stream)
 
         with (
             patch.object(Workers, "run", run_apart),
-            patch.object(Timer, "_mark", mark_own_stream),
+            patch.object(Timer, "_mark", staticmethod(mark_own_stream)),
             self.alone_on(0),  # gathering and the optimizer belong to the first device
         ):
             yield self

@@ -293,3 +293,11 @@ def test_the_peak_is_flat_in_the_batch_size(sim, route):
         return peak_during(lambda: train(model, route, x, target=y), 1)
 
     assert peak(160) < 1.05 * peak(16)
+
+
+def test_a_device_that_cannot_accumulate_gets_one_pass_of_a_plain_call(sim):
+    net, twin = twins(heavy())
+    model = sim.wrap(net, shares=(1, 1))
+    limit(1, 10)  # the weights and their gradients, but no second set of gradients
+    check_call(model, twin, rand(512, 256))
+    assert len(model.plan.micro_batches[1]) == 1 and 0 < model.plan.sizes[1] < 256

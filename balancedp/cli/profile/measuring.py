@@ -56,7 +56,9 @@ class Runner:
         last = self._model._running().last
         assert last is not None and last.watch is not None
         timing = last.watch.timing()
-        return Step(last.schedule.plan, seconds, timing.whole, timing.link, timing.busy)
+        return Step(
+            last.schedule.plan, seconds, timing.whole, timing.link, timing.busy, timing.staggered
+        )
 
     def _wait(self) -> None:
         for device in set(self._devices) - {CPU}:
@@ -147,6 +149,7 @@ def _point(steps: Sequence[Step], place: int, upload: float) -> Point:
         before=min(step.link[place] for step in steps),
         after=max(0.0, min(s.whole - s.link[place] - s.busy[place] for s in steps) - upload),
         host=max(0.0, min(step.seconds - step.whole for step in steps)),
+        staggered=steps[-1].staggered,
     )
 
 

@@ -88,7 +88,9 @@ def _draw_curves(axes: Axes, profile: Profile) -> None:
 def _draw_step(axes: Axes, profile: Profile, contender: Contender, span: float) -> None:
     """Devices have no clock in common, so measured durations are laid in the order of the queue."""
     step, sizes = contender.step, contender.step.plan.sizes
-    starts = start_times({place: 1000 * step.link[place] for place, n in enumerate(sizes) if n})
+    starts = start_times(
+        {place: 1000 * step.link[place] for place, n in enumerate(sizes) if n}, step.staggered
+    )
     ends = {place: start + 1000 * step.busy[place] for place, start in starts.items()}
     last = max(ends.values())
     whole = max(1000 * step.whole, last)

@@ -1,5 +1,6 @@
 """From each device's curve to the time of any split, and to the best one."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 
@@ -41,13 +42,14 @@ class Forecast:
         self._lanes = {place: _Lane(curve) for place, curve in enumerate(curves) if curve}
         self._count, self._total, self._grain = len(curves), total, grain
         self._host = statistics.median(lane.host for lane in self._lanes.values())
+        self._staggered = any(point.staggered for curve in curves for point in curve)
         # What is left of a step's end when no gradient has to travel.
         self._finish = self._lanes[0].after if 0 in self._lanes else 0.0
 
     def seconds(self, sizes: Sizes) -> float:
-        """The weights go out in turn and, once all devices are done, the gradients come back."""
+        """The weights go out and, once all devices are done, the last gradients come back."""
         lanes = {place: lane for place, lane in self._lanes.items() if sizes[place]}
-        starts = start_times({place: lane.before for place, lane in lanes.items()})
+        starts = start_times({place: lane.before for place, lane in lanes.items()}, self._staggered)
         latest = max(starts[place] + lane.seconds(sizes[place]) for place, lane in lanes.items())
         return latest + sum(lane.after for lane in lanes.values()) + self._host
 
@@ -85,17 +87,23 @@ class Forecast:
     def _lines(self, team: Team, near: Sizes) -> Costs:
         """Straight lines for the solver, which meet the curves at the sizes `near`."""
         per_sample, knee, toll = np.ones(self._count), np.zeros(self._count), np.zeros(self._count)
-        starts = start_times({place: self._lanes[place].before for place in team})
+        starts = start_times({place: self._lanes[place].before for place in team}, self._staggered)
         for place in team:
             lane = self._lanes[place]
             finish = starts[place] + lane.seconds(near[place])
             per_sample[place], knee[place] = lane.slope, finish / lane.slope - near[place]
-            toll[place] = lane.before + lane.after
+            toll[place] = lane.after + (0 if self._staggered else lane.before)
         # The same delay for all moves no split, and keeps every fixed cost positive.
         return Costs(per_sample, knee - min(0.0, (knee * per_sample).min()) / per_sample, toll)
 
 
-def start_times(copies: dict[int, float]) -> dict[int, float]:
-    """When each device has its weights, by position. The first sends them, so it starts last."""
+def start_times(copies: dict[int, float], staggered: bool) -> dict[int, float]:
+    """When each device has its weights, by position.
+
+    In a `staggered` step they are relayed, at the pace of the slowest link so far. Otherwise the
+    first device sends them in turn, and so starts last.
+    """
+    if staggered:
+        return dict(zip(copies, itertools.accumulate(copies.values(), max), strict=True))
     starts = dict(zip(copies, np.cumsum(list(copies.values())).tolist(), strict=True))
     return {place: start if place else sum(copies.values()) for place, start in starts.items()}

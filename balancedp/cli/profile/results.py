@@ -17,6 +17,7 @@ class Step:
     whole: float  # on the first device's clock, from the first copy to the end of the reduction
     link: tuple[float, ...]  # receiving the weights
     busy: tuple[float, ...]  # computing
+    staggered: bool = False  # each device began after its own `link`
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Point:
     before: float  # receiving the weights
     after: float  # returning the loss and the gradients
     host: float  # the rest of the step
+    staggered: bool = False  # the first device need not wait for that copy
 
     @property
     def speed(self) -> float:
