@@ -22,6 +22,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -184,21 +185,29 @@ def growth(rounds: int) -> list[bool]:
 
 def single(rounds: int) -> list[bool]:
     """The full ResNet-50, on a device that takes about 0.3 s for a step."""
-    net, steps = resnet50(num_classes=10).to("sim:0"), {}
+    net, steps, met = resnet50(num_classes=10).to("sim:0"), {}, []
     for name in (BARE, SWAP, FUSED):
         model = copy.deepcopy(net)
         model = model if name == BARE else BalancedDataParallel(model, [0], loss_fn=F.cross_entropy)
-        step = stepper(model, 2, "sim:0", name == FUSED, side=32)
-        steps[name] = lambda step=step: (step(), torch.accelerator.synchronize(0))
+        steps[name] = stepper(model, 2, "sim:0", name == FUSED, side=32)
     simgpu.repeatable_time(True)
     simgpu.configure(0, slowdown=2)
-    seconds = race(steps, rounds, time.perf_counter)
+
+    def run(step: Step, count: int) -> None:
+        for _ in range(count):
+            step()
+        torch.accelerator.synchronize(0)
+
+    for count in (1, 4):
+        turns: dict[str, Step] = {name: partial(run, step, count) for name, step in steps.items()}
+        seconds = race(turns, max(1, rounds // count), time.perf_counter)
+        bare = 1e3 * statistics.median(seconds[BARE]) / count
+        print(f"  the host waits after every {count} of the steps; a bare one takes {bare:.0f} ms")
+        for name in (SWAP, FUSED):
+            ratio = statistics.median(map(float.__truediv__, seconds[name], seconds[BARE]))
+            met.append(judged(name, ratio, 1.02))
     simgpu.reset()
-    print(f"  a bare step takes {1e3 * statistics.median(seconds[BARE]):.0f} ms")
-    return [
-        judged(name, statistics.median(map(float.__truediv__, seconds[name], seconds[BARE])), 1.02)
-        for name in (SWAP, FUSED)
-    ]
+    return met
 
 
 def main() -> int:

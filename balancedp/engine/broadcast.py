@@ -9,15 +9,23 @@ from torch import Tensor
 
 from balancedp.engine.pace import Stopwatch
 from balancedp.engine.shard import Shard
+from balancedp.reduce.convoy import Convoy, plan_convoy, unload
 from balancedp.reduce.gradients import Gradients, reduce_gradients
 from balancedp.transport.copies import run_last
 from balancedp.transport.streams import Streams
 
 
 def attach_weights(
-    originals: Sequence[Tensor], shards: Sequence[Shard], streams: Streams, watch: Stopwatch
+    originals: Sequence[Tensor],
+    shards: Sequence[Shard],
+    streams: Streams,
+    watch: Stopwatch,
+    room: float,
 ) -> list[Shard]:
-    """One node serves most weights, which costs less and lets the reduction work in buckets."""
+    """One node serves most weights, which costs less and lets the reduction work in buckets.
+
+    Up to `room` bytes of a device's gradients leave as soon as that device is done.
+    """
     trainable = [k for k, weight in enumerate(originals) if weight.requires_grad]
     # If a pass does not use one of these, backward must not visit it: a hook would get None.
     apart = [k for k in trainable if _notices_a_visit(originals[k])]
@@ -26,7 +34,9 @@ def attach_weights(
     for group in filter(None, groups):
         copies = [[own[k] for k in group] for own in weights]
         timed = watch if group is groups[0] else None
-        outputs = _Broadcast.apply(copies, streams, watch, timed, *(originals[k] for k in group))
+        outputs = _Broadcast.apply(
+            copies, streams, watch, timed, room if timed else 0, *(originals[k] for k in group)
+        )
         run_last(outputs)
         tied = iter(outputs)
         for own in weights:
@@ -48,10 +58,12 @@ class _Broadcast(torch.autograd.Function):
         streams: Streams,
         watch: Stopwatch,
         timed: Stopwatch | None,
+        room: float,
         *originals: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.originals, ctx.streams, ctx.watch, ctx.timed = originals, streams, watch, timed
+        ctx.room = room
         return tuple(copy for own in copies for copy in own)
 
     @staticmethod
@@ -63,8 +75,14 @@ class _Broadcast(torch.autograd.Function):
         ctx.watch.delivering = True
         if ctx.timed is not None:
             ctx.timed.begin_delivery()
+        room, ones = 0 if torch.is_grad_enabled() else ctx.room, [1.0] * len(replicas)
+        buckets = plan_convoy(ctx.originals, ctx.originals[0].device, room)
+        convoys = [Convoy(buckets) for _ in replicas]
         with ctx.streams.entered():
-            totals = reduce_gradients(ctx.originals, replicas, [1.0] * len(replicas))
+            for convoy, own in zip(convoys, replicas, strict=True):
+                convoy.load_rest(own)
+            totals = reduce_gradients(ctx.originals, replicas, ones)
+            unload(buckets, convoys, ones, totals)
         if ctx.timed is not None:
             ctx.timed.backward.whole.stop()
-        return None, None, None, None, *totals
+        return None, None, None, None, None, *totals

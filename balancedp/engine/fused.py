@@ -13,12 +13,10 @@ from balancedp.batch.tally import nonzero
 from balancedp.batch.tree import tensors_in
 from balancedp.engine.shard import Accumulator, Shard
 from balancedp.engine.step import ReplanError, Step
-from balancedp.hardware.devices import CPU
 from balancedp.reduce.convoy import Convoy, plan_convoy, unload
 from balancedp.reduce.gradients import Gradients, Weights, reduce_gradients
 from balancedp.transport.copies import send
 from balancedp.transport.parcel import Bucket
-from balancedp.transport.relay import WORTH_STREAMS
 
 NO_GRADIENT = (
     "forward_backward got a loss that does not require a gradient. Unfreeze a parameter, and do "
@@ -114,7 +112,7 @@ def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
     step.watch.forward.whole.start()
     scale = scale_of(step)
     scales = {place: send(scale, step.devices[place]) for place in step.places}
-    buckets = _early_buckets(step)
+    buckets = plan_convoy(task.blueprint.weights, settings.home, step.room_for_convoys())
     lanes = [Lane(step, shard, scales[shard.place], buckets) for shard in step.distribute()]
     results = step.run({lane.place: lane.run for lane in lanes})
     pieces = [piece for own in results for piece in own]
@@ -136,26 +134,6 @@ def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
         unload(buckets, convoys, weights, grads)
     step.watch.forward.whole.stop()
     return value, partial(_deliver, step, [*task.blueprint.weights, *inputs], grads + input_grads)
-
-
-def _early_buckets(step: Step) -> list[Bucket]:
-    """Those that may wait on the first device for the others, as far as memory is plentiful."""
-    devices, schedule = [step.devices[place] for place in step.places], step.schedule
-    home, weights = step.devices[0], step.task.blueprint.weights
-    visitors = sum(device != home for device in devices)
-    if not visitors or CPU in (home, *devices):
-        return []
-    grads = sum(w.numel() * w.itemsize for w in weights if w.requires_grad)
-    slack, need = {}, {}
-    for place in {0, *step.places}:
-        allowance, size = schedule.allowances[place], schedule.plan.sizes[place]
-        if allowance.footprint is None or grads < WORTH_STREAMS:
-            return []
-        need[place] = allowance.footprint.need(size) + size * allowance.cargo
-        slack[place] = allowance.room - need[place] - grads
-    # They arrive as the first device's activations go, so its peak should rise by little.
-    staging = min(min(slack.values()) / 2, max(grads, need[0] / 2))
-    return plan_convoy(weights, home, staging / visitors)
 
 
 def scale_of(step: Step) -> Tensor:

@@ -88,8 +88,7 @@ class Stopwatch:
             whole=sum(whole),
             scale=self._scale * (_WITH_BACKWARD if len(laps) > 1 else 1),
             host_bound=starved and 0.5 < cores < 1.25,
-            # Where all meet between forward and backward, a head start is lost again.
-            staggered=self.streamed and len(laps) == 1,
+            staggered=self.streamed,
         )
 
     def _laps(self) -> list[Lap]:

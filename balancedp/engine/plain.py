@@ -67,7 +67,9 @@ def run_pieces(step: Step) -> tuple[Any, list[Piece]]:
     watch.forward.whole.start()
     shards = step.distribute(replayed=replayed)
     if grad:
-        shards = attach_weights(task.blueprint.weights, shards, task.caller.streams, watch)
+        shards = attach_weights(
+            task.blueprint.weights, shards, task.caller.streams, watch, step.room_for_convoys()
+        )
     host = RandomState(CPU, host=True) if replayed and not step.habits.draws_on_host else None
     results = step.run({s.place: partial(work, s) for s in shards}, replaying=bool(replayed))
     if host and (host.host_has_drawn() or (host.device_has_drawn() and {*step.devices} != {CPU})):

@@ -33,6 +33,7 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.plan import Plan
 from balancedp.transport.copies import send, send_together
 from balancedp.transport.parcel import Parcel
+from balancedp.transport.relay import WORTH_STREAMS
 
 T = TypeVar("T")
 
@@ -114,6 +115,23 @@ class Step:
         weights = self.supply.weights(blueprint.weights, private=bool(self.habits.written))
         self.watch.streamed = self.supply.streamed
         return [replace(shard, weights=weights[shard.place]) for shard in shards]
+
+    def room_for_convoys(self) -> float:
+        """The bytes of each device's gradients that may wait on the first device for the others."""
+        devices, home = [self.devices[place] for place in self.places], self.devices[0]
+        visitors = sum(device != home for device in devices)
+        if not visitors or CPU in (home, *devices):
+            return 0
+        grads = sum(w.numel() * w.itemsize for w in self.task.blueprint.weights if w.requires_grad)
+        slack, need = {}, {}
+        for place in {0, *self.places}:
+            allowance, size = self.schedule.allowances[place], self.schedule.plan.sizes[place]
+            if allowance.footprint is None or grads < WORTH_STREAMS:
+                return 0
+            need[place] = allowance.footprint.need(size) + size * allowance.cargo
+            slack[place] = allowance.room - need[place] - grads
+        # They arrive as the first device's activations go, so its peak should rise by little.
+        return min(min(slack.values()) / 2, max(grads, need[0] / 2)) / visitors
 
     def _send_argument(self, shards: Sequence[Shard], position: int) -> None:
         """Each has a node of its own, so that backward leaves an unused one's graph alone."""

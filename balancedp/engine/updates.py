@@ -87,9 +87,9 @@ def _can_hold(old: Tensor, new: Tensor) -> bool:
 
 def snapshot(blueprint: Blueprint) -> Callable[[], None]:
     """For a pass of the original itself: what to call to put its buffers back."""
-    state = [t for t in blueprint.state if not nn.parameter.is_lazy(t) and not t.is_meta]
-    state = [t for t in state if t.layout == torch.strided and 0 not in t.stride()]
-    saved = Parcel.pack(state).to(None, copy=True)
+    state = [t for t in blueprint.state if not (blueprint.lazy and nn.parameter.is_lazy(t))]
+    state = [t for t in state if t.layout == torch.strided and not t.is_meta and _can_hold(t, t)]
+    saved = Parcel.pack(state).apart()
 
     def restore() -> None:
         for module, record in zip(blueprint.modules, blueprint.records, strict=True):

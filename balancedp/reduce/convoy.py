@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from balancedp.reduce.dispatch import weighted_sum
-from balancedp.reduce.gradients import Gradients, Weights, chosen
+from balancedp.reduce.gradients import Gradients, Weights, chosen, is_plain
 from balancedp.transport.parcel import BUCKET_BYTES, Bucket, is_dense, make_buckets
 from balancedp.transport.relay import Shipment
 
@@ -18,6 +18,8 @@ _BUCKETS, _LEAST_BUCKET = 4, 48 << 10  # only the last one's copy is not hidden
 
 def plan_convoy(originals: Sequence[Tensor], home: torch.device, room: float) -> list[Bucket]:
     """Buckets of at most `room` bytes in all, in the order in which backward usually fills them."""
+    if room <= 0:
+        return []
     usable = [k for k in reversed(range(len(originals))) if originals[k].requires_grad]
     tensors = [originals[k] for k in usable]
     limit = min(
@@ -78,7 +80,7 @@ class Convoy:
     def _load(self, position: int, grads: Gradients) -> bool:
         bucket = self._buckets[position]
         present = {k: g for k, g in zip(bucket.members, grads, strict=True) if g is not None}
-        if not present or any(type(g) is not Tensor or g.is_sparse for g in present.values()):
+        if not present or any(not is_plain(g) for g in present.values()):
             return False
         first = next(iter(present.values()))
         with torch.no_grad():
@@ -102,7 +104,10 @@ def unload(
         flats = [load if isinstance(load, Tensor) else load.receive() for load in loads]
         if not flats:
             continue
-        flat = weighted_sum(flats, chosen(weights, places, bucket.device), out=flats[0])
+        # A gradient that was neither packed nor shipped may be another tensor's too.
+        ours = [f for f, load in zip(flats, loads, strict=True) if bucket.slots or f is not load]
+        factors = chosen(weights, places, bucket.device)
+        flat = weighted_sum(flats, factors, out=next(iter(ours), None))
         for k, grad in zip(bucket.members, bucket.views(flat), strict=True):
             if k in used:
                 late = totals[k]  # a reentrant checkpoint reaches a weight more than once

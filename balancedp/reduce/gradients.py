@@ -23,7 +23,7 @@ def reduce_gradients(
     totals: Gradients = [None] * len(originals)
     unweighted = not isinstance(weights, Tensor) and list(weights) == [1]
     differentiable, packable = torch.is_grad_enabled(), []
-    plain = all(_is_plain(grad) for own in replicas for grad in own if grad is not None)
+    plain = all(is_plain(grad) for own in replicas for grad in own if grad is not None)
     for k, *grads in zip(range(len(originals)), *replicas, strict=False):
         first = grads[0]
         if first is None and all(grad is None for grad in grads):
@@ -31,7 +31,7 @@ def reduce_gradients(
         if unweighted and first.device == originals[k].device:
             same = first.dtype == originals[k].dtype
             totals[k] = first if same else first.to(originals[k].dtype)
-        elif differentiable or not (plain or all(g is None or _is_plain(g) for g in grads)):
+        elif differentiable or not (plain or all(g is None or is_plain(g) for g in grads)):
             totals[k] = _sum_in_torch(originals[k], grads, weights)
         else:
             packable.append(k)
@@ -53,7 +53,7 @@ def reduce_gradients(
     return totals
 
 
-def _is_plain(grad: Tensor) -> bool:
+def is_plain(grad: Tensor) -> bool:
     return type(grad) is Tensor and torch._C._has_storage(grad)  # not sparse, and not batched
 
 

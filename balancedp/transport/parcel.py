@@ -147,14 +147,19 @@ class Parcel:
             ]
         return cls(buckets, flats)
 
-    def to(self, device: torch.device | None, *, copy: bool = False) -> "Parcel":
-        """None leaves each tensor where it is. With `copy`, the result shares no memory."""
-        moved = [flat if device is None else send(flat, device) for flat in self.flats]
+    def to(self, device: torch.device, *, copy: bool = False) -> "Parcel":
+        """With `copy`, the result shares no memory."""
+        moved = [send(flat, device) for flat in self.flats]
         flats = [
             new.clone() if copy and new is old else new
             for new, old in zip(moved, self.flats, strict=True)
         ]
         return Parcel(self.buckets, flats)
+
+    def apart(self) -> "Parcel":
+        """For one that has just been packed: with copies of the tensors that go alone."""
+        pairs = zip(self.buckets, self.flats, strict=True)
+        return Parcel(self.buckets, [flat if each.slots else flat.clone() for each, flat in pairs])
 
     def unpack(self) -> list[Tensor]:
         if len(self.buckets) == 1:
