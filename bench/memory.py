@@ -26,6 +26,8 @@ from balancedp import BalancedDataParallel
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import simgpu
+from suite.models import Transformer
+from suite.workloads import cross_entropy
 
 MIB = 1 << 20
 ROUTES = ("forward_backward", "plain call")
@@ -254,7 +256,36 @@ def unequal_memory():
         )
 
 
-SCENARIOS = {f.__name__: f for f in (large_batch, flat_peak, speed, estimate, unequal_memory)}
+def vocabulary():
+    """The first device's peak, for 12 layers and 65 words for each channel, as in GPT-2."""
+    net = Transformer(32, 12, 2080, 64, 2080, 64).to("sim:0")
+    x, y = (torch.randint(2080, (24, 64)).to("sim:0") for _ in range(2))
+
+    def peak(run):
+        run()
+        net.zero_grad()
+        gc.collect()
+        torch.sim.reset_peak_memory_stats(0)
+        run()
+        net.zero_grad()
+        return torch.sim.max_memory_allocated(0) / MIB
+
+    simgpu.enable_stock_data_parallel()
+    met = []
+    for shares in ((1, 1), (2.44, 1), (3, 1.95, 1)):
+        ids = list(range(len(shares)))
+        stock = peak(lambda ids=ids: cross_entropy(nn.DataParallel(net, ids)(x), y).backward())
+        model = BalancedDataParallel(net, ids, loss_fn=cross_entropy, shares=shares)
+        ours = peak(partial(model.forward_backward, x, target=y))
+        met.append(ours < stock)
+        verdict = "met" if met[-1] else "MISSED"
+        print(f"  shards {model.plan.sizes}: {ours:.1f} MiB, stock {stock:.1f} MiB: {verdict}")
+    return met
+
+
+SCENARIOS = {
+    f.__name__: f for f in (large_batch, flat_peak, speed, estimate, unequal_memory, vocabulary)
+}
 
 
 def main():

@@ -33,7 +33,6 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.plan import Plan
 from balancedp.transport.copies import send, send_together
 from balancedp.transport.parcel import Parcel
-from balancedp.transport.relay import WORTH_STREAMS
 
 T = TypeVar("T")
 
@@ -83,7 +82,9 @@ class Step:
         self.places = [k for k, pieces in enumerate(schedule.plan.micro_batches) if pieces]
         self.watch = Stopwatch(self.devices, schedule.plan.sizes, self.places, task.sample_size)
         used = {place: self.devices[place] for place in self.places}
-        self.supply = Supply(task.settings.home, used, self.watch.links, budget.residents)
+        self.supply = Supply(
+            task.settings.home, used, self.watch.links, budget.residents, budget.toll
+        )
         self._workers, self._budget = workers, budget
         self._ran = [list[int]() for _ in self.devices]
         self._stop = threading.Event()
@@ -126,7 +127,7 @@ class Step:
         slack, need = {}, {}
         for place in {0, *self.places}:
             allowance, size = self.schedule.allowances[place], self.schedule.plan.sizes[place]
-            if allowance.footprint is None or grads < WORTH_STREAMS:
+            if allowance.footprint is None or not self._budget.toll.worth_streams(grads):
                 return 0
             need[place] = allowance.footprint.need(size) + size * allowance.cargo
             slack[place] = allowance.room - need[place] - grads

@@ -9,8 +9,9 @@ from balancedp.hardware.devices import CPU
 from balancedp.hardware.timer import Timer
 from balancedp.transport.copies import send
 from balancedp.transport.parcel import Parcel, is_dense
-from balancedp.transport.relay import WORTH_STREAMS, Broadcast
-from balancedp.transport.resident import WORTH_KEEPING, Residents
+from balancedp.transport.relay import Broadcast
+from balancedp.transport.resident import Residents
+from balancedp.transport.toll import Toll
 
 
 class Supply:
@@ -20,10 +21,12 @@ class Supply:
         devices: Mapping[int, torch.device],
         links: Mapping[int, Timer],
         residents: Residents,
+        toll: Toll,
     ) -> None:
         """`devices` and `links` are by place. A link's timer runs until its device may begin."""
         self._home, self._devices, self._links, self._residents = home, devices, links, residents
-        self._broadcast = Broadcast(home)
+        self._broadcast, self._toll, self._sent = Broadcast(home), toll, 0
+        toll.update()
         self.streamed = False  # the first device did not wait for the copies
 
     def weights(self, weights: Sequence[Tensor], *, private: bool) -> dict[int, list[Tensor]]:
@@ -37,6 +40,7 @@ class Supply:
         if frozen:
             self._renew([weights[k] for k in frozen], remote)
         flats = dict(zip(remote, self._send(parcel.flats, remote), strict=True))
+        self._toll.note(self._links[max(self._devices)], self._sent)
         found = {}
         for place, device in self._devices.items():
             if device == self._home:
@@ -62,7 +66,8 @@ class Supply:
 
     def _worth_keeping(self, weights: Sequence[Tensor]) -> list[int]:
         frozen = [k for k, w in enumerate(weights) if not w.requires_grad and is_dense(w)]
-        if sum(weights[k].nbytes for k in frozen) < WORTH_KEEPING or self._residents.are_resting():
+        size = sum(weights[k].nbytes for k in frozen)
+        if not self._toll.worth_keeping(size) or self._residents.are_resting():
             self._residents.clear()
             return []
         return frozen
@@ -88,7 +93,9 @@ class Supply:
             for target in targets
         }
         cards = [target for target in targets if CPU not in (target, self._home)]
-        if not all(map(is_dense, flats)) or sum(flat.nbytes for flat in flats) < WORTH_STREAMS:
+        size = sum(flat.numel() * flat.itemsize for flat in flats)
+        self._sent += size
+        if not all(map(is_dense, flats)) or not self._toll.worth_streams(size):
             cards = []
         copies = {}
         for target in (target for target in targets if target not in cards):

@@ -13,7 +13,7 @@ from balancedp.reduce.gradients import Gradients, Weights, chosen, is_plain
 from balancedp.transport.parcel import BUCKET_BYTES, Bucket, is_dense, make_buckets
 from balancedp.transport.relay import Shipment
 
-_BUCKETS, _LEAST_BUCKET = 4, 48 << 10  # only the last one's copy is not hidden
+_BUCKETS = 4  # only the last one's copy is not hidden
 
 
 def plan_convoy(originals: Sequence[Tensor], home: torch.device, room: float) -> list[Bucket]:
@@ -22,9 +22,7 @@ def plan_convoy(originals: Sequence[Tensor], home: torch.device, room: float) ->
         return []
     usable = [k for k in reversed(range(len(originals))) if originals[k].requires_grad]
     tensors = [originals[k] for k in usable]
-    limit = min(
-        BUCKET_BYTES, max(_LEAST_BUCKET, sum(t.numel() * t.itemsize for t in tensors) // _BUCKETS)
-    )
+    limit = min(BUCKET_BYTES, sum(t.numel() * t.itemsize for t in tensors) // _BUCKETS + 1)
     buckets = []
     for bucket in sorted(make_buckets(tensors, limit), key=lambda bucket: bucket.members[-1]):
         first = tensors[bucket.members[0]]

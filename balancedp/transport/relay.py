@@ -17,9 +17,7 @@ from balancedp.transport.parcel import BUCKET_BYTES, in_memory_order
 from balancedp.transport.peers import THROUGH_HOST
 from balancedp.transport.streams import Streams
 
-# Fewer bytes cross even a slow link in less time than the host needs to order the streams.
-WORTH_STREAMS = 128 << 10
-_STAGES, _LEAST_CHUNK = 8, 48 << 10  # a relay passes on one chunk while it receives the next
+_STAGES, _LEAST_CHUNK = 8, 32 << 10  # a relay passes on one chunk while it receives the next
 _MOST_PINNED = 256 << 20  # bytes in flight; torch keeps pinned memory for good
 
 _current = torch.accelerator.current_stream

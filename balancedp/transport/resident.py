@@ -12,7 +12,6 @@ from torch import Tensor
 from balancedp.hardware.devices import CPU
 from balancedp.transport.parcel import Bucket, Parcel, in_memory_order
 
-WORTH_KEEPING = 1 << 20  # bytes; the check makes the host wait, which costs more than a small copy
 _WIDTHS = (1, 61, 251, 1021, 4093, 16381)  # primes, so that rows do not line up with a tensor's
 _REST = 32  # calls without a check, for weights that change all the time
 

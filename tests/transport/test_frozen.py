@@ -68,6 +68,15 @@ def test_an_edit_reaches_every_device(rig, edit):
         step(model, twin)
 
 
+@pytest.mark.parametrize(("link", "kept"), [(1e7, True), (1e10, False)])
+def test_small_ones_stay_only_behind_a_slow_link(sim, link, kept):
+    simgpu.configure(1, link_bytes_per_s=link)
+    net = nn.Sequential(nn.Linear(6, 2000).requires_grad_(False), nn.Linear(2000, 5)).double()
+    model, twin = wrap(sim, net, (0, 1), (1, 1))
+    received = [step(model, twin) for _ in range(5)]
+    assert (received[-1] < received[0] / 2) == kept
+
+
 def test_only_the_bucket_that_changed_is_sent_again(sim):
     model, twin = wrap(sim)
     step(model, twin)
