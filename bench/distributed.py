@@ -40,7 +40,7 @@ from balancedp.distributed.splits import Splits
 from balancedp.planning.plan import Grain
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 96, 48, 128, 256
-WARM_UP, TURN = 25, 4  # steps
+WARM_UP, TURN = 25, 2  # steps
 SWEEP = (56, 60, 64, 68, 72)  # the first rank's samples
 STOCK, FUSED, PLAIN = "stock DDP", "forward_backward", "plain call"
 
@@ -131,7 +131,7 @@ def loaded(rounds: int) -> Iterator[tuple[str, bool | None]]:
 
 
 def equal(rounds: int) -> Iterator[tuple[str, bool | None]]:
-    seconds = race(contenders(())[0], 2 * rounds)
+    seconds = race(contenders(())[0], 4 * rounds)
     yield from table(seconds)
     for name in (PLAIN, FUSED):
         ratio = speed_up(seconds, name, STOCK)
@@ -224,7 +224,7 @@ def on_rank(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="by default, all of them")
-    parser.add_argument("--rounds", type=int, default=10, help="turns of each (default 10)")
+    parser.add_argument("--rounds", type=int, default=20, help="turns of each (default 20)")
     options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
     known = [*ON_RANKS, *ALONE]
     if unknown := set(options.parts) - set(known):

@@ -1,10 +1,9 @@
 """The shares that all ranks have agreed on, and the sizes that follow from them."""
 
 import functools
+import operator
 import threading
 from collections.abc import Sequence
-
-import numpy as np
 
 from balancedp.planning.balancer import Balancer
 from balancedp.planning.history import Timing
@@ -33,16 +32,16 @@ class Splits:
         if self._balancer is None or self.fixed or self.ranks == 1:
             return
         sizes, seconds, scales = zip(*lapses, strict=True)
-        scale, total = float(np.average(scales, weights=sizes)), sum(sizes)
+        total = sum(sizes)
+        scale = sum(map(operator.mul, scales, sizes)) / total
         self._balancer.observe(Timing(sizes, seconds, (0.0,) * self.ranks, max(seconds), scale))
         typical = self._balancer.typical_total or total
         self.propose(self._balancer.sizes(typical, self.grain, scale))
 
     def propose(self, shares: Sequence[float]) -> None:
         if self.rank == 0 and not self.fixed and all(shares):
-            moved = not np.allclose(
-                shares, np.multiply(self.shares, sum(shares) / sum(self.shares))
-            )
+            own, new = sum(self.shares), sum(shares)
+            moved = any(a * new != b * own for a, b in zip(self.shares, shares, strict=True))
             self.proposal = tuple(shares) if moved else None
 
 

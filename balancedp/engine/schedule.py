@@ -222,6 +222,8 @@ class Scheduler:
         count = len(settings.devices)
         if task.batch.reading.equal and len(serving) == count and grain.least == 1:
             return (1,) * count, "the batch has one sample for each device", None
+        if count == 1:
+            return (self._size,), "there is one device", None
         if settings.shares is not None or len(serving) == 1:
             given = settings.shares or [1.0] * count
             shares = [share * (k in serving) for k, share in enumerate(given)]

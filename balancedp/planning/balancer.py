@@ -118,6 +118,8 @@ class Balancer:
         spent = costs.step_time(now, scale)
         # A guess gives way to any measurement; after that, a gain must stand out from the noise.
         doubt = 0.0 if self._use_all else history.noise / len(history) ** 0.5
+        if self._keep_all:  # ranks are often equal, and a few steps can understate the noise
+            doubt = max(history.noise, 0.5 / len(history)) / len(history) ** 0.5
         goal = spent * (1 - _LEAST_GAIN) / (1 + doubt * (2 if len(history) < 8 else 4))
         if self._use_all and len(history) >= 2:
             self._use_all = False

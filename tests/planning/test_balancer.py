@@ -115,6 +115,15 @@ def test_a_device_that_waits_for_its_weights_while_the_first_computes_gets_less(
     assert split == sizes
 
 
+def test_with_keep_all_noise_in_the_first_steps_seldom_moves_equal_devices():
+    moved = 0
+    for seed in range(20):
+        rig = Rig([1, 1], seed, noise=0.1, bell=True)
+        rig.balancer = Balancer([1, 1], keep_all=True)
+        moved += moves(rig.run(20)) > 0
+    assert moved <= 2
+
+
 def test_with_keep_all_a_device_that_only_hurts_keeps_a_piece():
     rig = Rig([50, 0.1], tolls=[0, 20])
     rig.balancer = Balancer([1, 1], keep_all=True)
