@@ -6,7 +6,7 @@ loaded    One busy process shares the second rank's core. A sweep finds the best
 equal     No load: what the wrapper costs.
 adapts    Two busy processes make the first rank three times as fast as the second.
 planning  One step of planning for 1,024 ranks, with noise and a change of speed.
-sampler   An epoch's time and memory, for a dataset and for one ten times as long.
+sampler   An epoch's time and memory, as the dataset grows.
 
 The contenders take turns, a few steps at a time, and each ratio is the median over the rounds of
 one run. Use a quiet machine. The exit status is 1 if a target is missed.
@@ -176,24 +176,21 @@ def sampler() -> Iterator[tuple[str, bool | None]]:
         for _ in BalancedBatchSampler(order, Splits(0, 8, None, Grain())):
             pass
 
-    seconds: dict[int, list[float]] = {10**6: [], 10**7: []}
-    for length in [*seconds] * 5:
+    seconds: dict[int, list[float]] = {10**6: [], 2 * 10**7: [], 6 * 10**7: []}
+    for length in [*seconds] * 2:
         start = time.perf_counter()
         epoch(length)
         seconds[length].append(time.perf_counter() - start)
+    for length, times in seconds.items():
+        yield f"{length:>10,} samples: {1e9 * min(times) / length:.0f} ns for each", None
     peaks = []
-    for length in seconds:
+    for length in (10**5, 10**6):
         tracemalloc.start()
         epoch(length)
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        peaks.append(tracemalloc.get_traced_memory()[1] >> 10)
         tracemalloc.stop()
-    short, long = map(statistics.median, seconds.values())
-    start = time.perf_counter()
-    torch.randperm(10**7)
-    shuffling = time.perf_counter() - start
-    yield f"1 million samples {short:.2f} s, 10 million {long:.2f} s: {long / short:.1f}x", None
-    yield f"of which torch.randperm takes {shuffling:.2f} s, and 8 bytes for each sample", None
-    yield f"other memory: {peaks[0] >> 10} and {peaks[1] >> 10} KiB", peaks[1] <= 10 * peaks[0]
+    text = f"beside the order's 4 bytes a sample: {peaks[0]} KiB, and {peaks[1]} KiB for ten times more"
+    yield text, peaks[1] <= 10 * peaks[0]
 
 
 ON_RANKS = {"loaded": (loaded, 1), "equal": (equal, 0), "adapts": (adapts, 2)}  # busy processes

@@ -47,7 +47,7 @@ class Stopwatch:
         self.spoiled = False  # by a retry
         self.delivering = False  # gradients have begun to reach the user's tensors
         self._host: list[tuple[int, float, float]] = []
-        self._backward_begun = False
+        self._scatter_begun = self._backward_begun = False
 
     @contextlib.contextmanager
     def working(self, place: int) -> Iterator[None]:
@@ -58,10 +58,16 @@ class Stopwatch:
         self.forward.busy[place].stop()
         self._host.append((place, time.perf_counter() - wall, time.thread_time() - cpu))
 
+    def begin_scatter(self) -> None:
+        """The outputs' gradients are about to go out, which is part of the step's cost."""
+        if not self._scatter_begun:
+            self._scatter_begun = True
+            self.backward.whole.start()
+
     def begin_backward(self) -> None:
         if not self._backward_begun:
             self._backward_begun = True
-            for timer in self.backward.timers:
+            for timer in self.backward.busy.values():
                 timer.start()
 
     def begin_delivery(self) -> None:

@@ -62,7 +62,13 @@ def run_pieces(step: Step) -> tuple[Any, list[Piece]]:
 
     def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
         devices = [task.settings.output_device] * len(tensors)
-        return send_together(tensors, devices, riders=riders, after_backward=exit_.passed)
+        return send_together(
+            tensors,
+            devices,
+            riders=riders,
+            before_backward=exit_.reached,
+            after_backward=exit_.passed,
+        )
 
     watch.forward.whole.start()
     shards = step.distribute(replayed=replayed)
@@ -104,6 +110,10 @@ class _Exit:
 
     def __init__(self, watch: Stopwatch | None) -> None:
         self._watch = watch
+
+    def reached(self) -> None:
+        if self._watch is not None:
+            self._watch.begin_scatter()
 
     def passed(self) -> None:
         if self._watch is not None:

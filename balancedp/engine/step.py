@@ -31,7 +31,7 @@ from balancedp.engine.workers import Workers, blame
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.plan import Plan
-from balancedp.transport.copies import send, send_together
+from balancedp.transport.copies import run_last, send, send_together
 from balancedp.transport.parcel import Parcel
 
 T = TypeVar("T")
@@ -144,7 +144,9 @@ class Step:
                 now = one_piece or (shard.resident and tensor.device != CPU)
                 tensors.append(tensor)
                 targets.append(shard.device if now else tensor.device)
-        moved = iter(send_together(tensors, targets, before_backward=self.watch.begin_delivery))
+        copies = send_together(tensors, targets, before_backward=self.watch.begin_delivery)
+        run_last([copy for copy in copies if copy.requires_grad and self.task.caller.grad])
+        moved = iter(copies)
         for shard in shards if tensors else ():
             shard.leaves[position] = with_tensors(shard.leaves[position], moved)
 

@@ -177,7 +177,9 @@ def _misfit(knees: Floats, sizes: Floats, log_times: Floats) -> Floats:
     counts = np.array([len(steps) for steps in groups.values()])
     means = np.array([log_times[steps].mean(axis=0) for steps in groups.values()])
     within = log_times.var(axis=0) * len(sizes) - counts @ (means - log_times.mean(axis=0)) ** 2
-    rates = means - np.log(knees[:, None, :] + sizes[[steps[0] for steps in groups.values()]])
+    splits = sizes[[steps[0] for steps in groups.values()]]
+    # Single precision is far finer than the noise, and its logarithm is several times as fast.
+    rates = means - np.log(np.add(knees[:, None, :], splits, dtype=np.float32))
     rates -= np.einsum("g,kgd->kd", counts / len(sizes), rates)[:, None, :]
     misfit: Floats = np.maximum(within, 0) + np.einsum("g,kgd,kgd->kd", counts, rates, rates)
     return misfit

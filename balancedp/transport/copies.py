@@ -47,8 +47,6 @@ def send_together(
         targets = [devices[k] for k in tracked]
         sources = [*(tensors[k] for k in tracked), *riders]
         moved = _Transfer.apply(targets, before_backward, after_backward, *sources)
-        if before_backward is not None:
-            run_last(moved)
         copies = dict(zip(tracked, moved, strict=True))
     return [copies[k] if k in copies else send(t, devices[k]) for k, t in enumerate(tensors)]
 
@@ -58,7 +56,7 @@ def run_last(outputs: Sequence[Tensor]) -> None:
 
     Autograd orders nodes by a count that each thread keeps for itself.
     """
-    node: Any = outputs[0].grad_fn
+    node: Any = outputs[0].grad_fn if outputs else None
     if node is not None:
         node._set_sequence_nr(0)
 

@@ -101,6 +101,13 @@ def test_a_device_that_costs_more_than_it_gives_is_dropped(sim):
     assert "faster without sim:1" in model.report()
 
 
+def test_a_plain_calls_time_includes_sending_the_outputs_gradients(sim):
+    simgpu.configure(1, link_bytes_per_s=1e6)
+    model = sim.wrap(nn.Linear(1, 8).double(), shares=(1, 1))
+    model(rand(2, 1000, 1).to("sim:0")).sum().backward()
+    assert model._engine.last.watch.timing().whole > 2 * 64_000 / 1e6  # there and back
+
+
 def test_shares_turn_it_off(sim):
     slow_down(30, 10)
     model = balanced(sim, shares=(3, 1))
