@@ -189,7 +189,7 @@ def sampler() -> Iterator[tuple[str, bool | None]]:
         epoch(length)
         peaks.append(tracemalloc.get_traced_memory()[1] >> 10)
         tracemalloc.stop()
-    text = f"beside the order's 4 bytes a sample: {peaks[0]} KiB, and {peaks[1]} KiB for ten times more"
+    text = f"beside 4 bytes a sample: {peaks[0]} KiB, and {peaks[1]} KiB for ten times the samples"
     yield text, peaks[1] <= 10 * peaks[0]
 
 
