@@ -1,5 +1,7 @@
 """Simulated devices for every test, or real ones under `pytest -m gpu`."""
 
+import gc
+
 import pytest
 import simgpu
 import torch
@@ -30,6 +32,10 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     return True if on_real_gpus(config) and collection_path.name == "simgpu" else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # many tests collect garbage, and need not search every library's objects
 
 
 def pytest_runtest_setup(item):

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 DIED = "died"
-_BODIES = {}
+_BODIES, _LOADED = {}, set()
 
 
 def on_ranks(*worlds):
@@ -116,6 +116,9 @@ def _serve(pipe):
 def _run(name, store, rank, world, timeout, parameters):
     limit = datetime.timedelta(seconds=timeout)
     module = importlib.import_module(name[0])
+    if name[0] not in _LOADED:  # collecting after each test need not search its libraries
+        _LOADED.add(name[0])
+        gc.freeze()
     dist.init_process_group("gloo", store, limit, world, rank)
     dist.barrier()  # a rank with nothing to do must not leave while the others connect
     body = _BODIES.get(name) or getattr(module, name[1])
