@@ -102,7 +102,7 @@ class Scheduler:
             sizes = self._without_futile_replays(sizes, serving, allowances, grain)
             plan = Plan(tuple(a.pieces(n) for a, n in zip(allowances, sizes, strict=True)))
             only_loss = recipe.loss_inside or task.goal is Goal.OWN_LOSS
-            if only_loss and count > 1 and plan.micro_batches[0] == (self._size,):
+            if only_loss and balanced and plan.micro_batches[0] == (self._size,):
                 recipe, whole_shards = self._whole, ""  # so there is nothing to count or to join
         else:
             if settings.shares is None:

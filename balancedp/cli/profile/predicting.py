@@ -50,7 +50,13 @@ class Forecast:
         """The weights go out and, once all devices are done, the last gradients come back."""
         lanes = {place: lane for place, lane in self._lanes.items() if sizes[place]}
         starts = start_times({place: lane.before for place, lane in lanes.items()}, self._staggered)
-        latest = max(starts[place] + lane.seconds(sizes[place]) for place, lane in lanes.items())
+        ends = {place: starts[place] + lane.seconds(sizes[place]) for place, lane in lanes.items()}
+        latest = max(ends.values())
+        if self._staggered:  # those who finish early return their gradients meanwhile
+            returned = 0.0
+            for place in sorted(ends.keys() - {0}, key=ends.__getitem__):
+                returned = max(returned, ends[place]) + lanes[place].after
+            return max(returned, latest) + self._finish * (0 in lanes) + self._host
         return latest + sum(lane.after for lane in lanes.values()) + self._host
 
     def alone(self, place: int) -> float:
