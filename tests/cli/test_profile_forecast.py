@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from balancedp.cli.profile.measuring import ladder
 from balancedp.cli.profile.predicting import Forecast
-from balancedp.cli.profile.results import Point
+from balancedp.cli.profile.results import Chores, Point
 from balancedp.planning.plan import Grain
 
 
@@ -26,7 +26,28 @@ def test_a_step_is_copies_then_the_latest_device_then_the_reduction():
     assert forecast.seconds((50, 10, 4)) == 3 + 5 + 51 + 0.25 + 4 + 6 + 0.125
     assert forecast.seconds((10, 50, 4)) == 3 + 100 + 0.25 + 4 + 6 + 0.125
     assert forecast.seconds((40, 0, 24)) == 5 + 96 + 0.25 + 6 + 0.125
-    assert forecast.alone(1) == 128 + 0.25 + 0.125
+    assert forecast.alone(0) == 65 + 0.25 + 0.125
+    assert forecast.alone(1) == 128 + 0.125
+
+
+def test_in_a_staggered_step_only_the_last_gradients_and_the_sum_are_waited_for():
+    curves = [
+        curve(lambda n: n, 64, after=1),
+        curve(lambda n: 2 * n, 64, before=3, after=5),
+        curve(lambda n: 2 * n, 64, before=3, after=5),
+    ]
+    forecast = Forecast(curves, 64, Grain(), Chores(packing=0.5, term=0.25))
+    assert forecast.seconds((56, 4, 4)) == 0.5 + 56 + 1 + 2 * 0.25
+    assert forecast.seconds((20, 40, 4)) == 3 + 80 + 5 + 2 * 0.25
+    assert forecast.seconds((24, 20, 20)) == 3 + 40 + 5 + (5 - 1) + 2 * 0.25  # they queue
+    assert forecast.seconds((0, 64, 0)) == 3 + 128 + 5
+
+
+def test_a_shard_of_one_pass_is_not_charged_for_the_late_gradients_of_micro_batches():
+    small = [Point(n, -(-n // 8), n, 1, 2 if n <= 8 else 10, 0) for n in sorted(ladder(64))]
+    forecast = Forecast([curve(lambda n: n / 64, 64), small], 64, Grain(), Chores(0, 0))
+    assert forecast.seconds((56, 8)) == 1 + 8 + 2
+    assert forecast.seconds((32, 32)) == 1 + 32 + 10
 
 
 @settings(max_examples=25)

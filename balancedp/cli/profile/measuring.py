@@ -1,15 +1,16 @@
-"""Times the wrapper's real steps, and the links."""
+"""Times the wrapper's real steps, the links, and the first device's work for the others."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from balancedp.cli.endings import CommandError
-from balancedp.cli.profile.results import Device, Point, Step
+from balancedp.cli.profile.results import Chores, Device, Point, Step
 from balancedp.cli.profile.workload import Workload
 from balancedp.engine.budget import Allowance
 from balancedp.engine.schedule import Schedule
@@ -17,8 +18,9 @@ from balancedp.hardware.devices import CPU, device_name
 from balancedp.hardware.memory import free_memory
 from balancedp.hardware.timer import Timer
 from balancedp.parallel import BalancedDataParallel
+from balancedp.reduce import weighted_sum
 from balancedp.transport.copies import send
-from balancedp.transport.parcel import BUCKET_BYTES
+from balancedp.transport.parcel import BUCKET_BYTES, Parcel
 
 _POINTS = 7  # on a curve, each with half the samples of the next
 _ENOUGH = 3.0  # seconds of timed steps, after which a point needs no more
@@ -163,17 +165,36 @@ def _link_speed(source: torch.device, target: torch.device) -> float | None:
         load = torch.empty(size, dtype=torch.uint8, device=source)
         if source == CPU:
             load.zero_()  # pages that were never written are quicker to read
-        seconds = min(_time_copy(load, target) for _ in range(3))
+        seconds = _quickest(partial(send, load, target), source, target)
         if seconds >= _LONG_COPY or 8 * size > most:
             return size / max(seconds, 1e-9)
         size *= 8
 
 
-def _time_copy(load: torch.Tensor, target: torch.device) -> float:
-    if load.device != CPU:
-        torch.accelerator.synchronize(load.device)
-    timer = Timer(target)
-    timer.start()
-    send(load, target)
-    timer.stop()
-    return timer.seconds()
+@torch.no_grad()
+def measure_chores(module: torch.nn.Module, home: torch.device) -> Chores:
+    weights = list(module.parameters())
+    packing = _quickest(partial(Parcel.pack, weights), home, home)
+    size = sum(weight.nbytes for weight in weights if weight.requires_grad)
+    length = int(min(size, BUCKET_BYTES, free_memory(home) / 16)) // 4 + 1
+    grads = [torch.zeros(length, dtype=torch.float32, device=home) for _ in range(2)]
+    halves = torch.full((2,), 0.5, dtype=torch.float32, device=home)
+    one, two = (
+        _quickest(partial(weighted_sum, grads[:count], halves[:count], out=grads[0]), home, home)
+        for count in (1, 2)
+    )
+    return Chores(packing, max(0.0, two - one) * size / grads[0].nbytes)
+
+
+def _quickest(work: Callable[[], object], source: torch.device, target: torch.device) -> float:
+    """Seconds on `target`'s clock, for work that `source` must not delay."""
+    laps = []
+    for _ in range(3):
+        if source != CPU:
+            torch.accelerator.synchronize(source)
+        timer = Timer(target)
+        timer.start()
+        work()
+        timer.stop()
+        laps.append(timer.seconds())
+    return min(laps)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from balancedp.cli.profile.results import Point
-from balancedp.planning.costs import Costs, Team
+from balancedp.cli.profile.results import Chores, Point
+from balancedp.planning.costs import Costs, Team, team_of
 from balancedp.planning.plan import Grain, Sizes, equal_split, proportional_split
 
 _ROUNDS = 6  # of moving the solver's lines onto the curves
@@ -27,41 +27,57 @@ class _Lane:
         # With few samples the device waits for the host, which hides in these three.
         large = curve[-3:]
         self.before = statistics.median(point.before for point in large)
-        self.after = statistics.median(point.after for point in large)
         self.host = statistics.median(point.host for point in large)
+        self.in_pieces = curve[-1].passes > 1
+        # After micro-batches no gradient has left early, so one whole pass must be among these.
+        self._large = curve[-max(3, 1 + sum(point.passes > 1 for point in curve)) :]
 
     def seconds(self, samples: int) -> float:
         """Between the measured points, since a card that is not full is far from a line."""
         return float(np.interp(samples, self._samples, self._seconds))
 
+    def after(self, samples: int) -> float:
+        sizes, afters = zip(*((point.samples, point.after) for point in self._large), strict=True)
+        return float(np.interp(samples, sizes, afters))
+
 
 class Forecast:
     """For one batch size. A device with an empty curve cannot take part."""
 
-    def __init__(self, curves: Sequence[Sequence[Point]], total: int, grain: Grain) -> None:
+    def __init__(
+        self,
+        curves: Sequence[Sequence[Point]],
+        total: int,
+        grain: Grain,
+        chores: Chores | None = None,
+    ) -> None:
+        """`chores` are needed where the curves are staggered."""
         self._lanes = {place: _Lane(curve) for place, curve in enumerate(curves) if curve}
         self._count, self._total, self._grain = len(curves), total, grain
         self._host = statistics.median(lane.host for lane in self._lanes.values())
-        self._staggered = any(point.staggered for curve in curves for point in curve)
-        # What is left of a step's end when no gradient has to travel.
-        self._finish = self._lanes[0].after if 0 in self._lanes else 0.0
+        self._chores = chores
 
     def seconds(self, sizes: Sizes) -> float:
         """The weights go out and, once all devices are done, the last gradients come back."""
-        lanes = {place: lane for place, lane in self._lanes.items() if sizes[place]}
-        starts = start_times({place: lane.before for place, lane in lanes.items()}, self._staggered)
-        ends = {place: starts[place] + lane.seconds(sizes[place]) for place, lane in lanes.items()}
-        latest = max(ends.values())
-        if self._staggered:  # those who finish early return their gradients meanwhile
-            returned = 0.0
-            for place in sorted(ends.keys() - {0}, key=ends.__getitem__):
-                returned = max(returned, ends[place]) + lanes[place].after
-            return max(returned, latest) + self._finish * (0 in lanes) + self._host
-        return latest + sum(lane.after for lane in lanes.values()) + self._host
+        team = team_of(sizes)
+        ends = self._ends(team, sizes)
+        if self._chores is None:
+            afters = (self._lanes[place].after(sizes[place]) for place in team)
+            return max(ends.values()) + sum(afters) + self._host
+        # Those who finish early return their gradients meanwhile, one device at a time.
+        returned = 0.0
+        for place in sorted(ends.keys() - {0}, key=ends.__getitem__):
+            journey = max(0.0, self._lanes[place].after(sizes[place]) - self._finish(0))
+            returned = max(returned + journey, ends[place])
+        latest = max(returned, ends.get(0, 0.0))
+        return latest + self._chores.term * (len(team) - 1) + self._host
 
     def alone(self, place: int) -> float:
         """With the module on that device, so that no weights travel."""
-        return self._lanes[place].seconds(self._total) + self._finish + self._host
+        lane = self._lanes[place]
+        # A device that is given the module and the whole batch has nothing to add up.
+        finish = self._finish(place) if lane.in_pieces or not lane.before else 0.0
+        return lane.seconds(self._total) + finish + self._host
 
     def fastest(self) -> int:
         return min(self._lanes, key=self.alone)
@@ -93,14 +109,29 @@ class Forecast:
     def _lines(self, team: Team, near: Sizes) -> Costs:
         """Straight lines for the solver, which meet the curves at the sizes `near`."""
         per_sample, knee, toll = np.ones(self._count), np.zeros(self._count), np.zeros(self._count)
-        starts = start_times({place: self._lanes[place].before for place in team}, self._staggered)
-        for place in team:
+        for place, end in self._ends(team, near).items():
             lane = self._lanes[place]
-            finish = starts[place] + lane.seconds(near[place])
-            per_sample[place], knee[place] = lane.slope, finish / lane.slope - near[place]
-            toll[place] = lane.after + (0 if self._staggered else lane.before)
+            per_sample[place], knee[place] = lane.slope, end / lane.slope - near[place]
+            copies = lane.before + lane.after(near[place])
+            toll[place] = copies if self._chores is None else self._chores.term
         # The same delay for all moves no split, and keeps every fixed cost positive.
         return Costs(per_sample, knee - min(0.0, (knee * per_sample).min()) / per_sample, toll)
+
+    def _ends(self, team: Team, sizes: Sizes) -> dict[int, float]:
+        """When each device is done. If staggered: when the step would end for its sake alone."""
+        lanes = {place: self._lanes[place] for place in team}
+        starts = start_times({k: lane.before for k, lane in lanes.items()}, bool(self._chores))
+        ends = {place: starts[place] + lane.seconds(sizes[place]) for place, lane in lanes.items()}
+        if self._chores is None:
+            return ends
+        if len(team) > 1 and 0 in team:  # the others' own steps included it
+            ends[0] += self._chores.packing
+        return {place: end + lanes[place].after(sizes[place]) for place, end in ends.items()}
+
+    def _finish(self, place: int) -> float:
+        """The end of a step in which no gradient has to travel, at that device's pace."""
+        home = self._lanes.get(0)
+        return home.after(self._total) * self._lanes[place].slope / home.slope if home else 0.0
 
 
 def start_times(copies: dict[int, float], staggered: bool) -> dict[int, float]:

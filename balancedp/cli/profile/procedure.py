@@ -8,7 +8,7 @@ import torch
 
 from balancedp.cli.endings import CommandError
 from balancedp.cli.profile.failures import explained
-from balancedp.cli.profile.measuring import Runner, ladder, measure_device, typical
+from balancedp.cli.profile.measuring import Runner, ladder, measure_chores, measure_device, typical
 from balancedp.cli.profile.predicting import Forecast
 from balancedp.cli.profile.request import Request
 from balancedp.cli.profile.results import Contender, Device, Profile, Step, labels_of
@@ -78,7 +78,10 @@ def _compare(
 ) -> tuple[Contender, Contender | None, Contender | None]:
     """The best way, equal shards, and the fastest device alone."""
     grain = next(device.grain for device in measured if device.curve)
-    forecast = Forecast([device.curve for device in measured], workload.size, grain)
+    curves = [device.curve for device in measured]
+    staggered = any(point.staggered for curve in curves for point in curve)
+    chores = measure_chores(workload.module, devices[0]) if staggered else None
+    forecast = Forecast(curves, workload.size, grain, chores)
     fastest, equal, best = forecast.fastest(), forecast.equal(), forecast.best()
     only = tuple(workload.size * (place == fastest) for place in range(len(devices)))
     moves = devices[fastest] != devices[0]

@@ -38,6 +38,14 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Chores:
+    """The first device's work for the others, which no step of one device shows on its own."""
+
+    packing: float  # the weights, before it can begin
+    term: float  # adding one more device's gradients
+
+
+@dataclass(frozen=True)
 class Device:
     id: str  # as torch spells it
     name: str  # with its model
