@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from balancedp.batch.tree import tensors_in
 from balancedp.engine.compiling import never_compiled
+from balancedp.engine.direct import run_unsplit
 from balancedp.engine.engine import Engine
 from balancedp.engine.report import describe_call
 from balancedp.engine.scaling import loss_scaling
@@ -99,11 +100,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output or, with `loss_fn` and `target=`, the loss, for the whole batch."""
         if vars(self).get("_is_replica"):  # inside another wrapper, which has split the batch
-            loss_fn = self._options["loss_fn"]
-            if loss_fn is None or "target" not in kwargs:
-                return self.module(*args, **kwargs)
-            target = kwargs.pop("target")
-            return loss_fn(self.module(*args, **kwargs), target)
+            return run_unsplit(self.module, self._options["loss_fn"], args, kwargs)
         self._check_not_bypassed()
         request = vars(_thread).get("requests", {}).pop(id(self), None)
         if request is not None:
@@ -177,6 +174,12 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
             self._configure()
         engine: Engine = vars(self)["_engine"]
         return engine
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Whoever moves the module expects its memory back."""
+        if "_engine" in vars(self):
+            self._running().let_go()
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _check_not_bypassed(self) -> None:
         for name in _BYPASSED:

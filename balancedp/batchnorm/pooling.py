@@ -1,6 +1,7 @@
 """One update of the running statistics from all the pieces of a call."""
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,12 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from balancedp.transport.buckets import untracked
 from balancedp.transport.copies import send
 
 _Key = tuple[int, int]  # a layer's position among the modules, and which of its calls this is
+_Seen = dict[_Key, tuple[int, Tensor, Tensor]]  # values in each channel, means and variances
 _MOST_PARTS = 8  # that wait to be pooled
+_REPLACE = 1.0  # the momentum with which the layer's kernel leaves a batch's statistics behind
+_FORWARD = _BatchNorm.forward
+_placing = operator.attrgetter("dtype", "device")
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,12 @@ def is_scripted_batch_norm(module: nn.Module) -> bool:
     return name.startswith(("BatchNorm", "SyncBatchNorm")) and getattr(module, "training", False)
 
 
+def tracking(modules: Sequence[nn.Module]) -> list[int]:
+    """The positions of the layers that update their running statistics."""
+    layers = ((k, module) for k, module in enumerate(modules) if isinstance(module, _BatchNorm))
+    return [k for k, layer in layers if layer.training and layer.track_running_stats]
+
+
 class Statistics:
     """What the BatchNorm layers saw of one piece, or of several."""
 
@@ -50,13 +63,10 @@ class Statistics:
         return {layer for part in self._parts for layer, _ in part.widths}
 
     @contextlib.contextmanager
-    def listening(self, replicas: Sequence[nn.Module]) -> Iterator[None]:
+    def listening(self, replicas: Sequence[Any], layers: Sequence[int]) -> Iterator[None]:
         """Around a replica's forward pass, in which its own running statistics are overwritten."""
-        seen: dict[_Key, tuple[int, Tensor, Tensor]] = {}
-        taps: list[tuple[dict[Any, Any], Any]] = []
-        for position, module in enumerate(replicas):
-            if isinstance(module, _BatchNorm) and module.training and module.track_running_stats:
-                taps.append(_tap(module, partial(_record, seen, position, module)))
+        seen: _Seen = {}
+        taps = [_tap(seen, position, replicas[position]) for position in layers]
         try:
             yield
         finally:
@@ -66,7 +76,7 @@ class Statistics:
         if seen:
             counts, means, variances = zip(*seen.values(), strict=True)
             widths = dict(zip(seen, map(Tensor.numel, means), strict=True))
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with untracked(), torch._C._DisableAutocast():
                 flat = torch.cat(means + variances).view(2, -1)
             self._parts.append(_Moments(widths, dict(zip(seen, counts, strict=True)), flat))
 
@@ -76,67 +86,74 @@ class Statistics:
         parts = self._parts + moved
         self._parts = [_pool(parts)] if len(parts) > _MOST_PARTS else parts
 
-    @torch.no_grad()
     def update(self, originals: Sequence[Any]) -> None:
         """Makes the momentum updates that one pass over the whole batch makes."""
         if not self._parts:
             return
         whole = _pool(self._parts)
-        columns = (row.split(list(whole.widths.values())) for row in whole.flat)
-        moments = dict(zip(whole.widths, zip(*columns, strict=True), strict=True))
-        for call in sorted({call for _, call in moments}):
-            found = [(originals[k], pair) for (k, c), pair in moments.items() if c == call]
-            counters = [layer._buffers.get("num_batches_tracked") for layer, _ in found]
-            if counters := [counter for counter in counters if counter is not None]:
-                torch._foreach_add_(counters, 1)
-            running, seen, rates = [], list[Tensor](), []
-            for layer, pair in found:
-                rate, buffers = layer.momentum, layer._buffers
-                rates += [1 / float(layer.num_batches_tracked) if rate is None else rate] * 2
-                # Through `.data`, as in the layer's kernel: a live graph may have saved them.
-                running += [buffers["running_mean"].data, buffers["running_var"].data]
-                seen += pair
-            if {(t.dtype, t.device) for t in running} != {(whole.flat.dtype, whole.flat.device)}:
-                seen = [new.to(old) for new, old in zip(seen, running, strict=True)]
-            torch._foreach_lerp_(running, seen, rates)
+        widths = list(whole.widths.values())
+        columns = whole.flat.flatten().unsafe_split_with_sizes(widths * 2)
+        calls: dict[int, list[tuple[Any, ...]]] = {}
+        for (k, call), *pair in zip(whole.widths, columns, columns[len(widths) :], strict=False):
+            calls.setdefault(call, []).append((originals[k], *pair))
+        for call in sorted(calls):
+            _update(*zip(*calls[call], strict=True))
 
 
-def _tap(layer: _BatchNorm, record: "partial[None]") -> tuple[dict[Any, Any], Any]:
-    """Has `record` called with each input. Returns the table and the key that undo this."""
+def _update(layers: Sequence[Any], means: Sequence[Tensor], variances: Sequence[Tensor]) -> None:
+    tables = [layer._buffers for layer in layers]
+    counters = [table.get("num_batches_tracked") for table in tables]
+    if counters := [counter for counter in counters if counter is not None]:
+        torch._foreach_add_(counters, 1)
+    rates = [1 / float(m.num_batches_tracked) if m.momentum is None else m.momentum for m in layers]
+    running = [table[name] for name in ("running_mean", "running_var") for table in tables]
+    seen = [*means, *variances]
+    if set(map(_placing, running)) != {_placing(seen[0])}:
+        seen = [new.to(old) for new, old in zip(seen, running, strict=True)]
+    with untracked():  # as in the layer's kernel: a live graph may have saved them
+        torch._foreach_lerp_(running, seen, rates * 2)
+
+
+def _tap(seen: _Seen, position: int, layer: Any) -> tuple[dict[Any, Any], Any]:
+    """Has each input recorded. Returns the table and the key that undo this."""
     attributes = vars(layer)
-    if type(layer).forward is _BatchNorm.forward and "forward" not in attributes:
-        # It is forward's first step. A hook would cost the host several times as much.
-        attributes["_check_input_dim"] = partial(_checked, layer._check_input_dim, record)
-        return attributes, "_check_input_dim"
+    if type(layer).forward is _FORWARD and "forward" not in attributes:
+        attributes["forward"] = partial(_forward, seen, position, layer)
+        return attributes, "forward"
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         batch = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        if batch is not None:
-            record(batch)
+        if batch is not None and _record(seen, position, layer, batch):
+            layer.momentum = _REPLACE
 
     layer._forward_pre_hooks[-1], layer._forward_pre_hooks_with_kwargs[-1] = hook, True
     return layer._forward_pre_hooks, -1
 
 
-def _checked(check: Any, record: "partial[None]", batch: Tensor) -> None:
-    check(batch)
-    record(batch)
+def _forward(seen: _Seen, position: int, layer: Any, input: Tensor) -> Tensor:
+    """torch's own, less a launch for the replica's count of batches, which nobody keeps."""
+    layer._check_input_dim(input)
+    statistics = _record(seen, position, layer, input)
+    if statistics is None:
+        return _FORWARD(layer, input)
+    own = layer._parameters  # the attributes are found only after a failed lookup, which is slow
+    usual = "weight" in own and "bias" in own
+    weight, bias = (own["weight"], own["bias"]) if usual else (layer.weight, layer.bias)
+    return F.batch_norm(input, *statistics, weight, bias, True, _REPLACE, layer.eps)
 
 
-def _record(
-    seen: dict[_Key, tuple[int, Tensor, Tensor]], position: int, layer: Any, batch: Tensor
-) -> None:
+def _record(seen: _Seen, position: int, layer: Any, batch: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Where this call of the layer must leave the batch's statistics, if it tracks any."""
     buffers, call = layer._buffers, 0
-    if not layer.training or buffers.get("running_mean") is None:
-        return
+    if not (layer.training and layer.track_running_stats) or buffers.get("running_mean") is None:
+        return None
     while (position, call) in seen:
         call += 1
     if call:
         buffers.update({name: buffers[name].clone() for name in ("running_mean", "running_var")})
-    # With a momentum of 1 the layer's own kernel leaves the batch's statistics behind.
-    vars(layer)["momentum"] = 1.0
-    mean = buffers["running_mean"]
-    seen[position, call] = batch.numel() // mean.numel(), mean, buffers["running_var"]
+    mean, variance = buffers["running_mean"], buffers["running_var"]
+    seen[position, call] = batch.numel() // mean.numel(), mean, variance
+    return mean, variance
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """One rank's side of a call: compute its share, agree with the others, and weigh the result."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from balancedp.distributed.opaque import counts_labels_in_module, run_opaque
 from balancedp.distributed.share import Share, run_accumulated, run_itself, run_replayed
 from balancedp.distributed.team import Team
 from balancedp.engine.budget import Budget, nothing_fits_beside
-from balancedp.engine.call import Call, Outcome
+from balancedp.engine.call import Call, Outcome, Warn
 from balancedp.engine.compiling import stance
 from balancedp.engine.pace import Pace
 from balancedp.engine.plain import loss_snapshot
@@ -43,7 +43,7 @@ class RankCall(Call):
         workers: Workers,
         budget: Budget,
         pace: Pace,
-        warn: Callable[[Hashable, str], None],
+        warn: Warn,
         team: Team,
         unread: str | None,
     ) -> None:
@@ -134,8 +134,7 @@ class RankCall(Call):
         task, recipe = self._task, schedule.recipe
         if schedule.as_stock:
             return self._compute_opaque(), not counts_labels_in_module(task)
-        home = task.settings.home
-        here = all(t.device == home for t in (*task.blueprint.weights, *task.blueprint.state))
+        here = task.blueprint.devices <= {task.settings.home}
         if here and len(schedule.plan.micro_batches[0]) == 1:
             counting = recipe.needs_labels and recipe.labels_in_module
 

@@ -12,6 +12,7 @@ from balancedp.batch.tree import map_tensors
 from balancedp.distributed.call import RankCall
 from balancedp.distributed.nodes import Factor, reweigh
 from balancedp.distributed.team import Team
+from balancedp.engine.direct import run_unsplit
 from balancedp.engine.engine import Engine
 from balancedp.engine.fused import NO_GRADIENT
 from balancedp.engine.settings import Settings
@@ -39,11 +40,7 @@ class RankEngine(Engine):
     def run_nested(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside another of these wrappers, whose weight is on the gradient that arrives here."""
         self.team.reduction.expect(by_user=False)
-        loss_fn = self.settings.loss_fn
-        if loss_fn is None or "target" not in kwargs:
-            return module(*args, **kwargs)
-        target = kwargs.pop("target")
-        return loss_fn(module(*args, **kwargs), target)
+        return run_unsplit(module, self.settings.loss_fn, args, kwargs)
 
     def run_together(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], scale: Scale | None
@@ -60,14 +57,8 @@ class RankEngine(Engine):
             args, kwargs = map_tensors((args, kwargs), unweighed)
         with self._lock:
             task = self._task(module, args, kwargs, scale)
-            self._budget.begin_call()
-            parts = self._knowledge(task), self._workers, self._budget, self._pace, self.warn
-            call = RankCall(task, *parts, self.team, self._unread)
-            try:
-                value, self.last = call.run()
-            except torch.OutOfMemoryError:
-                self._budget.forget_failures()
-                raise
+            call = RankCall(*self._parts_of_call(task), self.team, self._unread)
+            value = self._see_through(call)
         inverse.value = 1 / (call.row_factor or 1.0)
         if task.caller.grad:
             self.team.reduction.expect(by_user=scale is None)

@@ -12,11 +12,12 @@ from balancedp.engine.shard import Shard
 from balancedp.reduce.convoy import Convoy, plan_convoy, unload
 from balancedp.reduce.gradients import Gradients, reduce_gradients
 from balancedp.transport.copies import run_last
+from balancedp.transport.manifest import Manifest
 from balancedp.transport.streams import Streams
 
 
 def attach_weights(
-    originals: Sequence[Tensor],
+    originals: Manifest,
     shards: Sequence[Shard],
     streams: Streams,
     watch: Stopwatch,
@@ -26,17 +27,15 @@ def attach_weights(
 
     Up to `room` bytes of a device's gradients leave as soon as that device is done.
     """
-    trainable = [k for k, weight in enumerate(originals) if weight.requires_grad]
     # If a pass does not use one of these, backward must not visit it: a hook would get None.
-    apart = [k for k in trainable if _notices_a_visit(originals[k])]
-    groups = [sorted(set(trainable) - set(apart)), *([k] for k in apart)]
+    apart = [k for k in originals.trainable if _notices_a_visit(originals[k])]
+    together = tuple(sorted(set(originals.trainable) - set(apart)))
     weights = [list(shard.weights) for shard in shards]
-    for group in filter(None, groups):
-        copies = [[own[k] for k in group] for own in weights]
-        timed = watch if group is groups[0] else None
-        outputs = _Broadcast.apply(
-            copies, streams, watch, timed, room if timed else 0, *(originals[k] for k in group)
-        )
+    for group in filter(None, [together, *((k,) for k in apart)]):
+        copies = [own[k] for own in weights for k in group]
+        timed = watch if group is together else None
+        part = originals.part(group) if timed else Manifest([originals[group[0]]])
+        outputs = _Broadcast.apply(copies, part, streams, watch, timed, room if timed else 0, *part)
         run_last(outputs)
         tied = iter(outputs)
         for own in weights:
@@ -54,17 +53,18 @@ class _Broadcast(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        copies: list[list[Tensor]],
+        copies: list[Tensor],
+        originals: Manifest,
         streams: Streams,
         watch: Stopwatch,
         timed: Stopwatch | None,
         room: float,
-        *originals: Tensor,
+        *_: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.originals, ctx.streams, ctx.watch, ctx.timed = originals, streams, watch, timed
         ctx.room = room
-        return tuple(copy for own in copies for copy in own)
+        return tuple(copies)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -85,4 +85,4 @@ class _Broadcast(torch.autograd.Function):
             unload(buckets, convoys, ones, totals)
         if ctx.timed is not None:
             ctx.timed.backward.whole.stop()
-        return None, None, None, None, None, *totals
+        return None, None, None, None, None, None, *totals

@@ -1,11 +1,9 @@
 """How many samples each device can take in one pass."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from balancedp.batch.tree import tensors_in
 from balancedp.engine.settings import Settings
@@ -14,6 +12,7 @@ from balancedp.hardware.memory import format_bytes, free_memory
 from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Grain, Sizes
+from balancedp.transport.manifest import Manifest, bytes_of
 from balancedp.transport.resident import Residents
 from balancedp.transport.toll import Toll
 
@@ -123,19 +122,19 @@ class Budget:
         self, task: Task, footprint: Footprint | None, grain: Grain, *, measured: bool = True
     ) -> list[Allowance]:
         settings, blueprint, batch = self._settings, task.blueprint, task.batch
-        trainable = [w for w in blueprint.weights if w.requires_grad and task.caller.grad]
-        weights, state, grads = map(_bytes, (blueprint.weights, blueprint.state, trainable))
-        held = _bytes(w for w in blueprint.weights if w.is_leaf and w.grad is not None)
-        sums = sum(w.numel() * max(w.itemsize, 4) for w in trainable)  # in at least float32
+        trainable = blueprint.weights.part(blueprint.weights.trainable if task.caller.grad else ())
+        weights, state, grads = blueprint.weights.nbytes, blueprint.state.nbytes, trainable.nbytes
+        held = bytes_of([w for w in blueprint.weights if w.is_leaf and w.grad is not None])
+        sums = trainable.wide_bytes
         inputs = tensors_in(batch.leaves)
         tracked = [tensor for tensor in inputs if tensor.requires_grad and task.caller.grad]
         sample = batch.sample_bytes()
-        shared = max(0.0, _bytes(inputs) - sample * batch.size)
+        shared = max(0.0, bytes_of(inputs) - sample * batch.size)
         result = footprint.result if footprint else 0.0
         # The gathered outputs, their parts, their gradient and the loss's work on them.
         gathered = batch.size * result * (4 if task.caller.grad else 2)
         # An input has a gradient from each piece, as large as the shard, and the sum of those.
-        cargo = sample + result + 2 * min(sample, _bytes(tracked) / max(batch.size, 1))
+        cargo = sample + result + 2 * min(sample, bytes_of(tracked) / max(batch.size, 1))
         optimizer = self._optimizer_to_come(trainable, held) if measured else 0.0
         # Another call's gradients may arrive before a plain call's backward runs.
         arriving = max(0, grads - held) if task.scale_loss is None else 0
@@ -145,7 +144,7 @@ class Budget:
             free = (self._free_on(device, held) if measured else math.inf) / sharers
             reserve = settings.reserve_memory[place]
             fixed = 2 * state + (0 if home else weights + shared) + (reserve or 0) / sharers
-            spare = 2.0 * _bytes(tensor for tensor in tracked if tensor.device == device)
+            spare = 2.0 * bytes_of(tensor for tensor in tracked if tensor.device == device)
             spare += gathered if device == settings.output_device else 0
             margin = _MARGIN if reserve is None and math.isfinite(free) else 0
             later = (optimizer if reserve is None else 0) if home else 0
@@ -198,7 +197,7 @@ class Budget:
             self._free[device] = free_memory(device) + held + self.residents.bytes_on(device)
         return self._free[device] - held
 
-    def _optimizer_to_come(self, trainable: list[Tensor], held: int) -> float:
+    def _optimizer_to_come(self, trainable: Manifest, held: int) -> float:
         """The bytes that a state like Adam's may yet take on the first device."""
         if not trainable or self._stepped or self._calls > _OPTIMIZER_CALLS:
             return 0.0
@@ -210,12 +209,7 @@ class Budget:
             return 0.0
         # A fused optimizer leaves the versions alone, so only the memory that it took shows it.
         taken = self._outset[1] - free if self._outset[1] > free else 0.0
-        return max(0.0, 2 * _bytes(trainable) - taken)
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    """Sparse tensors count as nothing, since their shape says little of their size."""
-    return sum([t.nbytes for t in tensors if t.layout is torch.strided])
+        return max(0.0, 2 * trainable.nbytes - taken)
 
 
 def nothing_fits(

@@ -23,6 +23,7 @@ from balancedp.engine.workers import Workers
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.pieces import cut_shard
 
+Warn = Callable[[Hashable, str], None]  # once for each key
 _THOROUGH = 64  # samples in a probe that looks for the cause of a surprise
 _Shrinking = tuple[int, int, Allowance]  # a place, and the size that is taken to have failed
 
@@ -49,7 +50,7 @@ class Call:
         workers: Workers,
         budget: Budget,
         pace: Pace,
-        warn: Callable[[Hashable, str], None],
+        warn: Warn,
     ) -> None:
         self._task, self._known, self._habits, self._warn = task, known, known.habits, warn
         self._workers, self._budget, self._pace = workers, budget, pace

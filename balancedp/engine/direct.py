@@ -1,5 +1,6 @@
 """A batch that fits on the only device: the module itself runs it, as in nn.DataParallel."""
 
+from collections.abc import Callable
 from typing import Any
 
 from balancedp.batch.tree import map_tensors, tensors_in
@@ -30,13 +31,25 @@ def run_direct(task: Task) -> Any:
     return value
 
 
+def run_unsplit(
+    module: Callable[..., Any],
+    loss_fn: Callable[..., Any] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """For a wrapper inside another, which has divided the batch already."""
+    if loss_fn is None or "target" not in kwargs:
+        return module(*args, **kwargs)
+    target = kwargs.pop("target")
+    return loss_fn(module(*args, **kwargs), target)
+
+
 def can_run_direct(task: Task) -> bool:
     """A loss module on another device needs a replica."""
     blueprint, settings = task.blueprint, task.settings
     if len(settings.devices) > 1 or task.scale_loss is not None:
         return False
-    tensors = (*blueprint.weights, *blueprint.state)
-    return settings.in_place or all(tensor.device == settings.home for tensor in tensors)
+    return settings.in_place or blueprint.devices <= {settings.home}
 
 
 def input_versions(task: Task) -> list[int]:

@@ -17,12 +17,12 @@ from balancedp.batch.roles import Reader
 from balancedp.batch.split import Batch, positional_names
 from balancedp.batch.traits import Blur
 from balancedp.batch.tree import tensors_in
-from balancedp.batchnorm.pooling import is_scripted_batch_norm
+from balancedp.engine.blueprint import Blueprint
 from balancedp.engine.budget import Budget
-from balancedp.engine.call import Call, Outcome
+from balancedp.engine.call import Call, Outcome, Warn
 from balancedp.engine.compiling import refuse_cuda_graphs, stance
 from balancedp.engine.pace import Pace
-from balancedp.engine.replica import Blueprint, Replica
+from balancedp.engine.replica import Replica
 from balancedp.engine.settings import Settings
 from balancedp.engine.study import Knowledge, Study
 from balancedp.engine.task import Goal, Task
@@ -45,6 +45,7 @@ class Engine:
         self._reader = Reader(len(settings.devices), settings.dim)
         self._known: dict[Hashable, Knowledge] = {}
         self._blur = Blur()
+        self._blueprint: Blueprint | None = None
         self._names: tuple[Any, list[str]] = None, []
         self._warned: set[Hashable] = set()
         self._routes = Routes()
@@ -65,16 +66,19 @@ class Engine:
             )
         with self._lock:
             task = self._task(module, args, kwargs, scale_loss)
-            self._budget.begin_call()
-            call = Call(
-                task, self._knowledge(task), self._workers, self._budget, self._pace, self.warn
-            )
-            try:
-                value, self.last = call.run()
-            except torch.OutOfMemoryError:
-                self._budget.forget_failures()  # the next batch deserves a fresh start
-                raise
-            return value
+            return self._see_through(Call(*self._parts_of_call(task)))
+
+    def _parts_of_call(self, task: Task) -> tuple[Task, Knowledge, Workers, Budget, Pace, Warn]:
+        return task, self._knowledge(task), self._workers, self._budget, self._pace, self.warn
+
+    def _see_through(self, call: Call) -> Any:
+        self._budget.begin_call()
+        try:
+            value, self.last = call.run()
+        except torch.OutOfMemoryError:
+            self._budget.forget_failures()  # the next batch deserves a fresh start
+            raise
+        return value
 
     def verify(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         with self._lock, torch.inference_mode(False), torch.enable_grad(), stance("force_eager"):
@@ -120,6 +124,12 @@ class Engine:
         ).run()
         return value, outcome.schedule.plan, notes
 
+    def let_go(self) -> None:
+        """Of the module's tensors, and of the copies that other devices keep."""
+        with self._lock:
+            self._blueprint = None
+            self._budget.residents.clear()
+
     def warn(self, key: Hashable, text: str) -> None:
         """Once for each key, at the line of the user's that led here."""
         if key in self._warned:
@@ -143,9 +153,7 @@ class Engine:
             goal = Goal.LOSS
         elif scale_loss is not None:
             goal = Goal.OWN_LOSS
-        blueprint = Blueprint(
-            module, settings.loss_fn if goal is Goal.LOSS else None, settings.home
-        )
+        blueprint = self._read_module(module, settings.loss_fn if goal is Goal.LOSS else None)
         if not settings.in_place:
             blueprint.check_device()
         if blueprint.lazy and (len(settings.devices) > 1 or scale_loss is not None):
@@ -154,7 +162,7 @@ class Engine:
                 "Run one batch through the bare module first, as in model.module(x)."
             )
         synchronised = settings.sync_batchnorm and len(settings.devices) > 1
-        if synchronised and any(map(is_scripted_batch_norm, blueprint.modules)):
+        if synchronised and blueprint.scripted_batch_norm:
             raise ValueError(
                 "sync_batchnorm=True cannot reach a BatchNorm layer inside TorchScript. Use the "
                 "module without torch.jit, freeze the layer with eval(), or drop sync_batchnorm."
@@ -169,6 +177,13 @@ class Engine:
         self._routes.prepare(used, self.warn)
         caller = CallerState(used)
         return Task(settings, blueprint, batch, caller, goal, scale_loss)
+
+    def _read_module(self, module: nn.Module, loss_fn: Callable[..., Any] | None) -> Blueprint:
+        blueprint = self._blueprint
+        if blueprint is None or not blueprint.describes(module, loss_fn):
+            blueprint = Blueprint(module, loss_fn, self.settings.home)
+            self._blueprint = blueprint if blueprint.lasting else None
+        return blueprint
 
     def _read(self, batch: Batch) -> None:
         settings = self.settings

@@ -15,8 +15,8 @@ from balancedp.engine.shard import Accumulator, Shard
 from balancedp.engine.step import ReplanError, Step
 from balancedp.reduce.convoy import Convoy, plan_convoy, unload
 from balancedp.reduce.gradients import Gradients, Weights, reduce_gradients
+from balancedp.transport.buckets import Bucket
 from balancedp.transport.copies import send
-from balancedp.transport.parcel import Bucket
 
 NO_GRADIENT = (
     "forward_backward got a loss that does not require a gradient. Unfreeze a parameter, and do "
@@ -39,7 +39,8 @@ class Lane:
         self._step, self._scale, self.place = step, scale, shard.place
         self.convoy = Convoy(buckets)
         self.inputs = tensors_in(shard.leaves)
-        needed = [t.requires_grad for t in (*step.task.blueprint.weights, *self.inputs)]
+        weights = step.task.blueprint.weights
+        needed = [*weights.requires_grad, *(tensor.requires_grad for tensor in self.inputs)]
         self.accumulator = Accumulator(shard.sources, needed, len(shard.weights))
         self._shard = shard.with_sources(self.accumulator.leaves)
         self.counts: list[Tensor | float] = []
@@ -140,7 +141,7 @@ def scale_of(step: Step) -> Tensor:
     """What the caller multiplies the loss by."""
     task = step.task
     assert task.scale_loss is not None
-    wide = any(w.dtype in (torch.float64, torch.complex128) for w in task.blueprint.weights)
+    wide = task.blueprint.weights.dtypes & {torch.float64, torch.complex128}
     dtype = torch.float64 if wide else torch.float32
     return task.scale_loss(torch.ones((), device=task.settings.home, dtype=dtype)).detach()
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.sync import Meeting
+from balancedp.engine.blueprint import Blueprint
 from balancedp.engine.broadcast import attach_weights
 from balancedp.engine.pace import Stopwatch
 from balancedp.engine.replay import run_for_replay
-from balancedp.engine.replica import Blueprint, Replica
+from balancedp.engine.replica import Replica
 from balancedp.engine.shard import Shard
 from balancedp.engine.step import ReplanError, Step
 from balancedp.engine.task import Goal, Task
@@ -151,7 +152,7 @@ def loss_of_gathered(task: Task, output: Any, target: list[Any]) -> tuple[Any, C
         if not isinstance(loss_fn, nn.Module):
             return loss_fn(output, *target), commit
         blueprint = Blueprint(loss_fn, None, task.settings.home)
-        if all(tensor.device == device for tensor in (*blueprint.weights, *blueprint.state)):
+        if blueprint.devices <= {device}:
             return loss_fn(output, *target), commit
         weights = [send(weight, device) for weight in blueprint.weights]
         replica = Replica(

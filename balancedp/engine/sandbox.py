@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.batchnorm.sync import in_checkpoint
-from balancedp.engine.replica import Blueprint, Replica
+from balancedp.engine.blueprint import Blueprint
+from balancedp.engine.replica import Replica
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
 from balancedp.transport.copies import send

@@ -40,7 +40,7 @@ class Accumulator:
     def __init__(self, sources: Sequence[Tensor], needed: Sequence[bool], own: int = 0) -> None:
         """The first `own` sources are detached already, and nobody else's."""
         leaves = [*sources[:own], *map(Tensor.detach, sources[own:])]
-        self.leaves = [s.requires_grad_(n) for s, n in zip(leaves, needed, strict=True)]
+        self.leaves = list(map(Tensor.requires_grad_, leaves, needed))
         self.sums: Gradients = [None] * len(sources)
         self._first = True
 

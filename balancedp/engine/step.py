@@ -123,7 +123,8 @@ class Step:
         visitors = sum(device != home for device in devices)
         if not visitors or CPU in (home, *devices):
             return 0
-        grads = sum(w.numel() * w.itemsize for w in self.task.blueprint.weights if w.requires_grad)
+        weights = self.task.blueprint.weights
+        grads = weights.part(weights.trainable).nbytes
         slack, need = {}, {}
         for place in {0, *self.places}:
             allowance, size = self.schedule.allowances[place], self.schedule.plan.sizes[place]
@@ -241,7 +242,8 @@ class Step:
         pooled = self.task.blueprint.batch_norm and size < self.task.batch.size and around is None
 
         def listen(replica: Replica) -> contextlib.AbstractContextManager[Any]:
-            return statistics.listening(replica.modules) if pooled else contextlib.nullcontext()
+            layers = self.task.blueprint.tracking if pooled else ()
+            return statistics.listening(replica.modules, layers)
 
         piece, replica = run_pass(
             self.task, self.recipe, shard, start, size, around or listen, compiled=self.compiled

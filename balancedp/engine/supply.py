@@ -7,8 +7,10 @@ from torch import Tensor
 
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.timer import Timer
+from balancedp.transport.buckets import is_dense
 from balancedp.transport.copies import send
-from balancedp.transport.parcel import Parcel, is_dense
+from balancedp.transport.manifest import Manifest
+from balancedp.transport.parcel import Parcel
 from balancedp.transport.relay import Broadcast
 from balancedp.transport.resident import Residents
 from balancedp.transport.toll import Toll
@@ -29,22 +31,22 @@ class Supply:
         toll.update()
         self.streamed = False  # the first device did not wait for the copies
 
-    def weights(self, weights: Sequence[Tensor], *, private: bool) -> dict[int, list[Tensor]]:
+    def weights(self, weights: Manifest, *, private: bool) -> dict[int, list[Tensor]]:
         """Each place's own tensors. If `private`, they share no memory with any others."""
-        if private or any(weight.device != self._home for weight in weights):
+        if private or weights.devices - {self._home}:
             return self._one_by_one(weights, private)
         remote = [d for d in dict.fromkeys(self._devices.values()) if d != self._home]
-        frozen = self._worth_keeping(weights) if remote else []
-        moving = sorted(set(range(len(weights))) - set(frozen)) if frozen else range(len(weights))
-        parcel = Parcel.pack([weights[k] for k in moving] if remote else [])
+        frozen = self._worth_keeping(weights) if remote else ()
+        moving = tuple(sorted(set(range(len(weights))) - set(frozen))) if frozen else ()
+        parcel = Parcel.pack(weights.part(moving) if frozen or not remote else weights)
         if frozen:
-            self._renew([weights[k] for k in frozen], remote)
+            self._renew(weights.part(frozen), remote)
         flats = dict(zip(remote, self._send(parcel.flats, remote), strict=True))
         self._toll.note(self._links[max(self._devices)], self._sent)
         found = {}
         for place, device in self._devices.items():
             if device == self._home:
-                found[place] = [weight.detach() for weight in weights]
+                found[place] = list(map(Tensor.detach, weights))
                 continue
             found[place] = Parcel(parcel.buckets, flats[device]).unpack()
             if frozen:
@@ -55,7 +57,7 @@ class Supply:
     def finish(self) -> None:
         self._broadcast.finish()
 
-    def _one_by_one(self, weights: Sequence[Tensor], private: bool) -> dict[int, list[Tensor]]:
+    def _one_by_one(self, weights: Manifest, private: bool) -> dict[int, list[Tensor]]:
         self._residents.clear()
         parcel, found = Parcel.pack(weights), {}
         for place, device in self._devices.items():
@@ -64,13 +66,12 @@ class Supply:
             self._links[place].stop()
         return found
 
-    def _worth_keeping(self, weights: Sequence[Tensor]) -> list[int]:
-        frozen = [k for k, w in enumerate(weights) if not w.requires_grad and is_dense(w)]
-        size = sum(weights[k].nbytes for k in frozen)
+    def _worth_keeping(self, weights: Manifest) -> tuple[int, ...]:
+        size = weights.part(weights.frozen).nbytes
         if not self._toll.worth_keeping(size) or self._residents.are_resting():
             self._residents.clear()
-            return []
-        return frozen
+            return ()
+        return weights.frozen
 
     def _renew(self, frozen: Sequence[Tensor], remote: Sequence[torch.device]) -> None:
         residents = self._residents

@@ -14,8 +14,9 @@ from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
 from balancedp.batch.split import Batch, Leaves
 from balancedp.batch.tally import Tally
 from balancedp.batch.tree import Path, tensors_in, walk
+from balancedp.engine.blueprint import Blueprint
 from balancedp.engine.graph import leaves_behind
-from balancedp.engine.replica import Blueprint, Replica
+from balancedp.engine.replica import Replica
 from balancedp.engine.settings import Settings
 from balancedp.engine.workers import CallerState
 from balancedp.hardware.memory import is_out_of_memory
@@ -110,10 +111,10 @@ class Task:
                     output = piece.value
                     piece.value = _call_loss(replica.loss_fn, output, target, recipe)
                 if self.scale_loss is not None:
-                    own = {id(tensor) for tensor in replica.weights}
                     inner = tensors_in([output, target], result=True)
                     behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
-                    piece.foreign = any(id(leaf) not in own and leaf.numel() for leaf in behind)
+                    found = {id(leaf): leaf for leaf in behind if leaf.numel()}
+                    piece.foreign = bool(found and found.keys() - map(id, replica.weights))
         for path, leaf in walk(piece.value, result=True) if tally.used else ():
             if isinstance(leaf, Tensor):
                 piece.labels[path] = [labels.count for labels in tally.origin(leaf).labels]

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balancedp.engine.blueprint import Blueprint
+from balancedp.engine.mould import Record
 from balancedp.engine.rebind import PLAIN
-from balancedp.engine.replica import Blueprint, Record, Replica
+from balancedp.engine.replica import Replica
 from balancedp.transport.copies import send
+from balancedp.transport.manifest import Manifest
 from balancedp.transport.parcel import Parcel, send_all
 
 
@@ -85,10 +88,13 @@ def _can_hold(old: Tensor, new: Tensor) -> bool:
     return old.is_contiguous() or 0 not in old.stride()  # an expanded tensor cannot be written
 
 
+def _can_save(tensor: Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta) and _can_hold(tensor, tensor)
+
+
 def snapshot(blueprint: Blueprint) -> Callable[[], None]:
     """For a pass of the original itself: what to call to put its buffers back."""
-    state = [t for t in blueprint.state if not (blueprint.lazy and nn.parameter.is_lazy(t))]
-    state = [t for t in state if t.layout == torch.strided and not t.is_meta and _can_hold(t, t)]
+    state = blueprint.state.kept("restorable", lambda: Manifest(filter(_can_save, blueprint.state)))
     saved = Parcel.pack(state).apart()
 
     def restore() -> None:

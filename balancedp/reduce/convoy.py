@@ -9,28 +9,38 @@ import torch
 from torch import Tensor
 
 from balancedp.reduce.dispatch import weighted_sum
-from balancedp.reduce.gradients import Gradients, Weights, chosen, is_plain
-from balancedp.transport.parcel import BUCKET_BYTES, Bucket, is_dense, make_buckets
+from balancedp.reduce.gradients import GRADIENT_ALIGNMENT, Gradients, Weights, are_plain, chosen
+from balancedp.transport.buckets import BUCKET_BYTES, Bucket, is_dense
+from balancedp.transport.manifest import Manifest
 from balancedp.transport.relay import Shipment
 
 _BUCKETS = 4  # only the last one's copy is not hidden
 
 
-def plan_convoy(originals: Sequence[Tensor], home: torch.device, room: float) -> list[Bucket]:
+def plan_convoy(originals: Manifest, home: torch.device, room: float) -> list[Bucket]:
     """Buckets of at most `room` bytes in all, in the order in which backward usually fills them."""
     if room <= 0:
         return []
-    usable = [k for k in reversed(range(len(originals))) if originals[k].requires_grad]
-    tensors = [originals[k] for k in usable]
-    limit = min(BUCKET_BYTES, sum(t.numel() * t.itemsize for t in tensors) // _BUCKETS + 1)
     buckets = []
-    for bucket in sorted(make_buckets(tensors, limit), key=lambda bucket: bucket.members[-1]):
-        first = tensors[bucket.members[0]]
-        size = (bucket.length or first.numel()) * first.itemsize
-        if size <= room and bucket.device == home and is_dense(first):
+    for bucket, size in originals.kept("convoy", partial(_candidates, originals)):
+        if size <= room and bucket.device == home:
             room -= size
-            buckets.append(replace(bucket, members=[usable[k] for k in bucket.members]))
+            buckets.append(bucket)
     return buckets
+
+
+def _candidates(originals: Manifest) -> list[tuple[Bucket, int]]:
+    """Each with its bytes."""
+    usable = originals.trainable[::-1]
+    tensors = originals.part(usable)
+    limit = min(BUCKET_BYTES, tensors.nbytes // _BUCKETS + 1)
+    found = []
+    for bucket in sorted(tensors.buckets(limit, GRADIENT_ALIGNMENT), key=lambda b: b.members[-1]):
+        first = tensors[bucket.members[0]]
+        if is_dense(first):
+            size = (bucket.length or first.numel()) * first.itemsize
+            found.append((replace(bucket, members=[usable[k] for k in bucket.members]), size))
+    return found
 
 
 class Convoy:
@@ -78,7 +88,7 @@ class Convoy:
     def _load(self, position: int, grads: Gradients) -> bool:
         bucket = self._buckets[position]
         present = {k: g for k, g in zip(bucket.members, grads, strict=True) if g is not None}
-        if not present or any(not is_plain(g) for g in present.values()):
+        if not present or not are_plain(grads):
             return False
         first = next(iter(present.values()))
         with torch.no_grad():

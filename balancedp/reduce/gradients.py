@@ -6,39 +6,28 @@ import torch
 from torch import Tensor
 
 from balancedp.reduce.dispatch import weighted_sum
+from balancedp.transport.buckets import BUCKET_BYTES, Bucket, is_dense
 from balancedp.transport.copies import send
-from balancedp.transport.parcel import BUCKET_BYTES, Bucket, is_dense, make_buckets
+from balancedp.transport.manifest import Manifest
 
 Gradients = list[Tensor | None]
 Weights = Sequence[float] | Tensor
+GRADIENT_ALIGNMENT = 16  # bytes; an optimizer's elementwise kernels load no more at once
 
 
 def reduce_gradients(
-    originals: Sequence[Tensor], replicas: Sequence[Gradients], weights: Weights
+    originals: Manifest, replicas: Sequence[Gradients], weights: Weights
 ) -> Gradients:
     """For each original, the weighted sum of its gradients; None where no replica has one.
 
     It goes bucket by bucket and empties `replicas` on the way, so that staging stays small.
     """
     totals: Gradients = [None] * len(originals)
-    unweighted = not isinstance(weights, Tensor) and list(weights) == [1]
-    differentiable, packable = torch.is_grad_enabled(), []
-    plain = all(is_plain(grad) for own in replicas for grad in own if grad is not None)
-    for k, *grads in zip(range(len(originals)), *replicas, strict=False):
-        first = grads[0]
-        if first is None and all(grad is None for grad in grads):
-            continue
-        if unweighted and first.device == originals[k].device:
-            same = first.dtype == originals[k].dtype
-            totals[k] = first if same else first.to(originals[k].dtype)
-        elif differentiable or not (plain or all(g is None or is_plain(g) for g in grads)):
-            totals[k] = _sum_in_torch(originals[k], grads, weights)
-        else:
-            packable.append(k)
-    dense = [originals[k] for k in packable]
+    packable = tuple(_sum_odd_ones(originals, replicas, weights, totals))
+    dense = originals.part(packable)
     # A small model must not need several times its size for staging.
-    limit = min(BUCKET_BYTES, max(1 << 20, sum(t.numel() * t.itemsize for t in dense) // 4))
-    for bucket in make_buckets(dense, limit):
+    limit = min(BUCKET_BYTES, max(1 << 20, dense.nbytes // 4))
+    for bucket in dense.buckets(limit, GRADIENT_ALIGNMENT):
         members = [packable[position] for position in bucket.members]
         rows = [[gradients[k] for k in members] for gradients in replicas]
         if bucket.slots:
@@ -53,8 +42,33 @@ def reduce_gradients(
     return totals
 
 
-def is_plain(grad: Tensor) -> bool:
-    return type(grad) is Tensor and torch._C._has_storage(grad)  # not sparse, and not batched
+def _sum_odd_ones(
+    originals: Manifest, replicas: Sequence[Gradients], weights: Weights, totals: Gradients
+) -> list[int]:
+    """Fills in the totals that need no bucket or fit in none. Returns the other positions."""
+    count = len(originals)
+    reached = {k for own in replicas for k, grad in enumerate(own[:count]) if grad is not None}
+    unweighted = not isinstance(weights, Tensor) and list(weights) == [1]
+    differentiable, packable = torch.is_grad_enabled(), []
+    plain = not differentiable and all(map(are_plain, replicas))
+    if plain and not unweighted:
+        return sorted(reached)
+    for k in sorted(reached):
+        grads, original = [own[k] for own in replicas], originals[k]
+        first = grads[0]
+        if unweighted and first is not None and first.device == original.device:
+            totals[k] = first if first.dtype == original.dtype else first.to(original.dtype)
+        elif differentiable or not (plain or are_plain(grads)):
+            totals[k] = _sum_in_torch(original, grads, weights)
+        else:
+            packable.append(k)
+    return packable
+
+
+def are_plain(grads: Gradients) -> bool:
+    """Not sparse, and not batched."""
+    present = [grad for grad in grads if grad is not None]
+    return {Tensor}.issuperset(map(type, present)) and all(map(torch._C._has_storage, present))
 
 
 def chosen(weights: Weights, places: list[int], device: torch.device) -> Weights:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from balancedp.hardware.timer import Timer
-from balancedp.transport.parcel import BUCKET_BYTES, in_memory_order
+from balancedp.transport.buckets import BUCKET_BYTES, in_memory_order
 from balancedp.transport.peers import THROUGH_HOST
 from balancedp.transport.streams import Streams
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from balancedp.hardware.devices import CPU
-from balancedp.transport.parcel import Bucket, Parcel, in_memory_order
+from balancedp.transport.buckets import Bucket, in_memory_order
+from balancedp.transport.parcel import Parcel
 
 _WIDTHS = (1, 61, 251, 1021, 4093, 16381)  # primes, so that rows do not line up with a tensor's
 _REST = 32  # calls without a check, for weights that change all the time

@@ -19,8 +19,9 @@ from balancedp.hardware.memory import free_memory
 from balancedp.hardware.timer import Timer
 from balancedp.parallel import BalancedDataParallel
 from balancedp.reduce import weighted_sum
+from balancedp.transport.buckets import BUCKET_BYTES
 from balancedp.transport.copies import send
-from balancedp.transport.parcel import BUCKET_BYTES, Parcel
+from balancedp.transport.parcel import Parcel
 
 _POINTS = 7  # on a curve, each with half the samples of the next
 _ENOUGH = 3.0  # seconds of timed steps, after which a point needs no more
