@@ -123,13 +123,17 @@ class Channel:
         return [pickle.loads(row[_HEADER:]) for row in rows]
 
     def _round(self, data: bytes, width: int) -> list[memoryview]:
-        table = np.zeros((self.size + 1, width), np.uint8)
-        table[0, : len(data)] = np.frombuffer(data, np.uint8)
-        # Gloo's thread is not in inference mode, and could not write such tensors.
-        with torch.inference_mode(False), self.collective():
-            own, *rows = map(torch.from_numpy, table)
-            self._gloo.allgather([rows], [own]).wait()
-        return [row.data for row in table[1:]]
+        """Straight to each rank: an all-gather goes round a ring, and through another thread."""
+        table = np.zeros((self.size, width), np.uint8)
+        table[self.rank, : len(data)] = np.frombuffer(data, np.uint8)
+        rows = list(map(torch.from_numpy, table))
+        others = [(self.rank + hop) % self.size for hop in range(1, self.size)]
+        with self.collective():
+            transfers = [self._gloo.recv([rows[rank]], rank, 0) for rank in others]
+            transfers += [self._gloo.send([rows[self.rank]], rank, 0) for rank in others]
+            for transfer in transfers:
+                transfer.wait()
+        return [row.data for row in table]
 
 
 class _Pickler(pickle.Pickler):
