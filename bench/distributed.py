@@ -2,7 +2,8 @@
 
     python bench/distributed.py [loaded] [equal] [adapts] [planning] [sampler]
 
-loaded    One busy process shares the second rank's core. A sweep finds the best fixed split.
+loaded    One busy process shares the second rank's core. A sweep finds the best fixed split,
+          which is then timed afresh, since the winner of a noisy sweep has also been lucky.
 equal     No load: what the wrapper costs.
 adapts    Two busy processes make the first rank three times as fast as the second.
 planning  One step of planning for 1,024 ranks, with noise and a change of speed.
@@ -119,15 +120,20 @@ def table(seconds: dict[str, list[float]]) -> Iterator[tuple[str, None]]:
 
 def loaded(rounds: int) -> Iterator[tuple[str, bool | None]]:
     steps, model = contenders(SWEEP)
-    seconds = race(steps, rounds)
+    fixed = {name: step for name, step in steps.items() if name.startswith("fixed")}
+    swept = race(fixed, rounds)
+    times = {name: 1 / speed_up(swept, name, next(iter(fixed))) for name in fixed}
+    winner = [min(times, key=times.__getitem__)]
+    dist.broadcast_object_list(winner)
+    best = winner[0]
+    yield "the sweep's times: " + ", ".join(f"{name} {times[name]:.2f}" for name in fixed), None
+    seconds = race({name: steps[name] for name in (STOCK, best, PLAIN, FUSED)}, 3 * rounds)
     yield from table(seconds)
-    fixed = [name for name in seconds if name.startswith("fixed")]
-    best = max(fixed, key=lambda name: speed_up(seconds, name, STOCK))
     yield f"forward_backward's split: {model.plan.sizes}", None
     for name in (PLAIN, FUSED):
         gain, near = speed_up(seconds, name, STOCK), speed_up(seconds, name, best)
         yield f"{name}: {gain:.2f}x stock DDP (target 1.25x)", gain >= 1.25
-        yield f"{name}: {near:.2f}x {best} (target 0.95x)", near >= 0.95
+        yield f"{name}: {near:.3f}x {best} (target 0.95x)", near >= 0.95
 
 
 def equal(rounds: int) -> Iterator[tuple[str, bool | None]]:
