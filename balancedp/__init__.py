@@ -19,6 +19,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "reduce":
+        return importlib.import_module("balancedp.reduce")
     if name not in _HOMES:
         raise AttributeError(f"module 'balancedp' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -24,6 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from balancedp import BalancedDataParallel
+from balancedp.engine.report import table
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import simgpu
@@ -125,11 +126,9 @@ def race(rig: Rig, settling: int, rounds: int) -> dict[str, float]:
 
 def show(scenario: str, rig: Rig, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print(f"\n{scenario} (simulated): {rig.name}, speeds {' : '.join(map(str, rig.speeds))}")
-    table = [("", *header, "target"), *rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for name, *figures, target in table:
-        cells = [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), target]
-        print("  ".join(cells).rstrip(), flush=True)
+    rows = [("", *header, "target"), *rows]
+    for line, row in zip(table([row[:-1] for row in rows]), rows, strict=True):
+        print(f"{line}  {row[-1]}".rstrip(), flush=True)
 
 
 def verdict(target: str, met: bool) -> str:

@@ -100,7 +100,7 @@ class Joiner:
             return _sum(values)
         groups: list[list[Tensor]] = [[] for _ in range(self.entries)]
         for piece, value in zip(self.pieces, values, strict=True):
-            groups[piece.device].append(value)
+            groups[piece.place].append(value)
         return self._stack(path, [_sum(g or [torch.zeros_like(values[0])]) for g in groups])
 
     def _mean(self, path: Path, values: list[Tensor], rule: Rule) -> Tensor:

@@ -57,7 +57,7 @@ Rules = dict[Path, Rule]
 class Piece:
     """What one pass returned."""
 
-    device: int  # position in the device list
+    place: int  # in the device list
     start: int
     size: int
     value: Any

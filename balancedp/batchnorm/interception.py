@@ -79,9 +79,13 @@ class HeldMoments:
             moments = next(earlier, None)
             if moments is None or moments.shape[1] != call.input.shape[1]:
                 moments = call.moments().detach()
-                # Few samples can have almost no variance, which would magnify rounding errors.
-                moments[1] += 0.1 * moments[0].square() + 1e-3
+                moments[1] += variance_floor(moments[0])
                 self._held.append(moments)
             return moments
 
         return BatchNormMode(moments_for)
+
+
+def variance_floor(mean: Tensor) -> Tensor:
+    """Few samples can have almost no variance, which would magnify rounding errors."""
+    return 0.1 * mean.square() + 1e-3

@@ -4,10 +4,14 @@ Every string is plain text: a path or a name with brackets is never read as rich
 """
 
 import argparse
+import contextlib
 import json
 import math
+import os
 import sys
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+
+from balancedp.cli.endings import CommandError
 
 _UNLIMITED = 10_000
 
@@ -18,12 +22,25 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def print_json(value: Mapping[str, object]) -> None:
     """JSON has no infinity or NaN, so those become null."""
-    print(json.dumps(_finite(value), indent=2))
+    print_line(json.dumps(_finite(value), indent=2))
 
 
 def print_line(text: str = "") -> None:
     """Never wrapped, so that it can be pasted. What stdout cannot encode is escaped."""
-    print(_encodable(text))
+    with writing():
+        print(_encodable(text), flush=True)
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # Python flushes again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise CommandError(f"cannot write to stdout: {error}. Send it elsewhere.") from None
 
 
 def print_table(
@@ -46,7 +63,7 @@ def print_table(
     with console.capture() as captured:
         console.print(table)
     for line in captured.get().splitlines():
-        print(line.rstrip())
+        print_line(line.rstrip())
 
 
 def _encodable(text: str) -> str:

@@ -1,12 +1,13 @@
 """The global batches of an epoch, which depend on no rank and no split."""
 
-import numbers
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from balancedp.engine.settings import integer
 
 _VERSION = 1  # of the stored state
 
@@ -29,7 +30,8 @@ class Order:
         for name, flag in (("shuffle", shuffle), ("drop_last", drop_last)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, got {flag!r}.")
-        size, seed = whole("global_batch_size", size, 1), whole("seed", seed, -(2**62))
+        size = integer("global_batch_size", size, least=1)
+        seed = integer("seed", seed, least=-(2**62))
         return cls(len(dataset), size, shuffle, seed, drop_last)
 
     @property
@@ -70,18 +72,10 @@ class Order:
                     f"{name}={own!r}, so its batches would differ. Make the sampler as it was "
                     "made then, or start a new epoch with set_epoch."
                 )
-        position = whole("the state's position", state["position"], 0)
+        position = integer("the state's position", state["position"], least=0)
         if position > self.end or (position % self.global_batch_size and position != self.end):
             raise ValueError(
                 f"the state's position is {position}, where no batch of {self.global_batch_size} "
                 f"among {self.end} samples ends. Pass the state as state_dict() returned it."
             )
-        return whole("the state's epoch", state["epoch"], 0), position
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {value!r}. Pass a whole number.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
-    return int(value)
+        return integer("the state's epoch", state["epoch"], least=0), position

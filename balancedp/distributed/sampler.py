@@ -7,9 +7,10 @@ from typing import Any, Self
 from torch.utils.data import Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from balancedp.distributed.order import Order, whole
+from balancedp.distributed.order import Order
 from balancedp.distributed.splits import Splits
 from balancedp.distributed.sweep import Sweep
+from balancedp.engine.settings import integer
 
 _DEEPEST = 12  # frames between a DataLoader and its sampler
 
@@ -47,7 +48,7 @@ class BalancedBatchSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass. For the epoch of a loaded state, it still resumes."""
-        if whole("epoch", epoch, 0) != self._epoch:
+        if integer("epoch", epoch, least=0) != self._epoch:
             self._epoch, self._resume_at, self._in_sweep = int(epoch), 0, False
 
     def state_dict(self) -> dict[str, Any]:

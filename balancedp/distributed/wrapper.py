@@ -1,5 +1,6 @@
 """The wrapper for one process on each device."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -176,6 +177,24 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
             )
             self._engine = RankEngine(settings, team)
         return self._engine
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in vars(self).get("_options", ()):
+                raise
+            return kept(self._options[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        given = vars(self).get("_options", {})
+        if name in given and repr(value) != repr(given[name]):
+            warnings.warn(
+                f"Assigning {name}={value!r} has no effect on the wrapper, which keeps "
+                f"{given[name]!r}. Pass it to the constructor, on every rank.",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

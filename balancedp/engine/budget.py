@@ -13,8 +13,8 @@ from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Grain, Sizes
 from balancedp.transport.manifest import Manifest, bytes_of
+from balancedp.transport.rate import LinkRate
 from balancedp.transport.resident import Residents
-from balancedp.transport.toll import Toll
 
 _MARGIN = 0.12  # of the memory that passes could use, for workspaces and fragmentation
 _REFRESH = 16  # calls between looks at the free memory
@@ -94,7 +94,7 @@ class Budget:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.residents, self.toll = Residents(), Toll()
+        self.residents, self.rate = Residents(), LinkRate()
         # As if there were no gradients and no resident weights, since those come and go.
         self._free: dict[torch.device, float] = {}
         self._failures: dict[tuple[bool, int], _Failure] = {}

@@ -43,7 +43,7 @@ class Stopwatch:
         self._sizes, self._scale = sizes, scale
         self.forward, self.backward = Lap(devices, places), Lap(devices, places)
         self.links = {place: Timer(devices[0]) for place in places}
-        self.streamed = False  # the first device began while the others awaited their weights
+        self.staggered = False  # the first device began while the others awaited their weights
         self.spoiled = False  # by a retry
         self.delivering = False  # gradients have begun to reach the user's tensors
         self._host: list[tuple[int, float, float]] = []
@@ -94,7 +94,7 @@ class Stopwatch:
             whole=sum(whole),
             scale=self._scale * (_WITH_BACKWARD if len(laps) > 1 else 1),
             host_bound=starved and 0.5 < cores < 1.25,
-            staggered=self.streamed,
+            staggered=self.staggered,
         )
 
     def _laps(self) -> list[Lap]:

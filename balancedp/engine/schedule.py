@@ -28,7 +28,8 @@ class Schedule:
     allowances: list[Allowance]
     reason: str  # for the report
     as_stock: bool = False
-    whole_shards: str | None = None  # why there can be no micro-batches
+    # Why there can be no micro-batches; "" if there can, but only under a new schedule.
+    whole_shards: str | None = None
     balanced: tuple[Hashable, Sizes] | None = None  # the balancer that waits for the timing
     warnings: tuple[tuple[Hashable, str], ...] = ()  # each with a key: it is given once
 

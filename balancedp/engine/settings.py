@@ -21,7 +21,7 @@ _REDUCTIONS = ("auto", "mean", "sum", "gather")
 @dataclass(frozen=True)
 class Settings:
     devices: tuple[torch.device, ...]
-    in_place: bool  # there is no accelerator, so the module runs where it is
+    in_place: bool  # the module runs where it is: there is no accelerator, or it spans several
     output_device: torch.device
     dim: int
     loss_fn: Callable[..., Any] | None
@@ -57,7 +57,7 @@ class Settings:
             raise TypeError(
                 f"sync_batchnorm must be True or False, got {given['sync_batchnorm']!r}."
             )
-        step = _integer("multiple_of", given["multiple_of"], least=1)
+        step = integer("multiple_of", given["multiple_of"], least=1)
         # Lists that were written for the absent accelerators are still checked against them.
         count = _Count(named if in_place else len(devices), each)
         shares = _shares(given["shares"], count)
@@ -69,7 +69,7 @@ class Settings:
             output_device=(
                 devices[0] if output is None or in_place else parse_device(output, "output_device")
             ),
-            dim=_integer("dim", given["dim"]),
+            dim=integer("dim", given["dim"]),
             loss_fn=loss_fn,
             reduction=_reduction(given["reduction"], loss_fn is not None),
             loss_count=_loss_count(given["loss_count"]),
@@ -123,7 +123,7 @@ def _listed(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, Iterable) and not unordered else None
 
 
-def _integer(name: str, value: Any, *, least: int | None = None) -> int:
+def integer(name: str, value: Any, *, least: int | None = None) -> int:
     if isinstance(value, float) and value.is_integer() and name == "reserve_memory":
         value = int(value)  # people write 2e9
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -153,7 +153,7 @@ def _for_each(name: str, value: Any, count: _Count, *, least: int) -> tuple[int 
     if values is None:
         values = [value] * (count.number or 1)
     count.check(name, values)
-    return tuple(None if each is None else _integer(name, each, least=least) for each in values)
+    return tuple(None if each is None else integer(name, each, least=least) for each in values)
 
 
 def _shares(shares: Any, count: _Count) -> tuple[float, ...] | None:

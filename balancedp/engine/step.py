@@ -83,7 +83,7 @@ class Step:
         self.watch = Stopwatch(self.devices, schedule.plan.sizes, self.places, task.sample_size)
         used = {place: self.devices[place] for place in self.places}
         self.supply = Supply(
-            task.settings.home, used, self.watch.links, budget.residents, budget.toll
+            task.settings.home, used, self.watch.links, budget.residents, budget.rate
         )
         self._workers, self._budget = workers, budget
         self._ran = [list[int]() for _ in self.devices]
@@ -114,7 +114,7 @@ class Step:
             self._send_argument(shards, position)
         # The weights go last, or the copies above would wait behind them and hold up their sender.
         weights = self.supply.weights(blueprint.weights, private=bool(self.habits.written))
-        self.watch.streamed = self.supply.streamed
+        self.watch.staggered = self.supply.staggered
         return [replace(shard, weights=weights[shard.place]) for shard in shards]
 
     def room_for_convoys(self) -> float:
@@ -128,7 +128,7 @@ class Step:
         slack, need = {}, {}
         for place in {0, *self.places}:
             allowance, size = self.schedule.allowances[place], self.schedule.plan.sizes[place]
-            if allowance.footprint is None or not self._budget.toll.worth_streams(grads):
+            if allowance.footprint is None or not self._budget.rate.worth_streams(grads):
                 return 0
             need[place] = allowance.footprint.need(size) + size * allowance.cargo
             slack[place] = allowance.room - need[place] - grads

@@ -11,9 +11,9 @@ from balancedp.transport.buckets import is_dense
 from balancedp.transport.copies import send
 from balancedp.transport.manifest import Manifest
 from balancedp.transport.parcel import Parcel
+from balancedp.transport.rate import LinkRate
 from balancedp.transport.relay import Broadcast
 from balancedp.transport.resident import Residents
-from balancedp.transport.toll import Toll
 
 
 class Supply:
@@ -23,13 +23,13 @@ class Supply:
         devices: Mapping[int, torch.device],
         links: Mapping[int, Timer],
         residents: Residents,
-        toll: Toll,
+        rate: LinkRate,
     ) -> None:
         """`devices` and `links` are by place. A link's timer runs until its device may begin."""
         self._home, self._devices, self._links, self._residents = home, devices, links, residents
-        self._broadcast, self._toll, self._sent = Broadcast(home), toll, 0
-        toll.update()
-        self.streamed = False  # the first device did not wait for the copies
+        self._broadcast, self._rate, self._sent = Broadcast(home), rate, 0
+        rate.update()
+        self.staggered = False  # the first device did not wait for the copies
 
     def weights(self, weights: Manifest, *, private: bool) -> dict[int, list[Tensor]]:
         """Each place's own tensors. If `private`, they share no memory with any others."""
@@ -42,7 +42,7 @@ class Supply:
         if frozen:
             self._renew(weights.part(frozen), remote)
         flats = dict(zip(remote, self._send(parcel.flats, remote), strict=True))
-        self._toll.note(self._links[max(self._devices)], self._sent)
+        self._rate.note(self._links[max(self._devices)], self._sent)
         found = {}
         for place, device in self._devices.items():
             if device == self._home:
@@ -68,7 +68,7 @@ class Supply:
 
     def _worth_keeping(self, weights: Manifest) -> tuple[int, ...]:
         size = weights.part(weights.frozen).nbytes
-        if not self._toll.worth_keeping(size) or self._residents.are_resting():
+        if not self._rate.worth_keeping(size) or self._residents.are_resting():
             self._residents.clear()
             return ()
         return weights.frozen
@@ -96,7 +96,7 @@ class Supply:
         cards = [target for target in targets if CPU not in (target, self._home)]
         size = sum(flat.numel() * flat.itemsize for flat in flats)
         self._sent += size
-        if not all(map(is_dense, flats)) or not self._toll.worth_streams(size):
+        if not all(map(is_dense, flats)) or not self._rate.worth_streams(size):
             cards = []
         copies = {}
         for target in (target for target in targets if target not in cards):
@@ -105,7 +105,7 @@ class Supply:
             copies[target] = [send(flat, target) for flat in flats]
             for timer in timers[target]:
                 timer.stop()
-        self.streamed = bool(cards)
+        self.staggered = bool(cards)
         if cards:
             copies.update(zip(cards, self._broadcast.send(flats, cards, timers), strict=True))
         return [copies[target] for target in targets]

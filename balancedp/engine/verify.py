@@ -11,6 +11,7 @@ from torch import Tensor
 
 from balancedp.batch.rules import find_loss, output_name
 from balancedp.batch.tree import Path, map_tensors, walk
+from balancedp.batchnorm.interception import variance_floor
 from balancedp.batchnorm.pooling import uses_batch_statistics
 from balancedp.engine.graph import leaves_behind
 from balancedp.engine.replica import Replica
@@ -112,9 +113,7 @@ def _freeze_batchnorm(task: Task, replica: Replica, leaves: list[Any]) -> None:
         task.forward(replica.module, leaves)
     for layer in layers:
         layer.training = False
-        layer.running_var += (
-            0.1 * layer.running_mean.square() + 1e-3
-        )  # as few samples may have none
+        layer.running_var += variance_floor(layer.running_mean)
 
 
 def _floats(result: Any) -> dict[Path, Tensor]:

@@ -54,10 +54,10 @@ def free_memory(device: torch.device) -> float:
 def format_bytes(size: float) -> str:
     if math.isinf(size):
         return "unknown"
-    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB")):
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
         if size >= unit:
             return f"{size / unit:.1f} {name}"
-    return f"{size / 1024:.1f} KiB"
+    return f"{size:.0f} B"
 
 
 def _free_host_memory() -> float:

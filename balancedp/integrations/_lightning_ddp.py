@@ -10,6 +10,7 @@ from torch import nn
 
 from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.wrapper import BalancedDistributedDataParallel
+from balancedp.integrations._options import refuse
 
 _ONE_PASS = "training_step runs in one pass. Use the Trainer's accumulate_grad_batches."
 _REFUSED = {
@@ -26,10 +27,7 @@ class BalancedDDPStrategy(DDPStrategy):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for name in _REFUSED.keys() & kwargs.keys():
-            raise TypeError(
-                f"BalancedDDPStrategy does not take {name}, got {kwargs[name]!r}. {_REFUSED[name]}"
-            )
+        refuse("BalancedDDPStrategy", kwargs, _REFUSED)
         super().__init__(*args, **{"reduction": "mean", **kwargs})
 
     @property

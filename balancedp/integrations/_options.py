@@ -11,9 +11,14 @@ NAMES = tuple(inspect.signature(BalancedDataParallel.__init__).parameters)[2:]
 
 def check_options(adapter: str, options: Mapping[str, Any], **refused: str) -> None:
     """Fails now, not at the first step. `refused` says what to do instead of each option."""
-    for name, value in options.items():
-        if name in refused:
-            raise TypeError(f"{adapter} does not take {name}, got {value!r}. {refused[name]}")
+    refuse(adapter, options, refused)
+    for name in options:
         if name not in NAMES:
             taken = ", ".join(each for each in NAMES if each not in refused)
             raise TypeError(f"{adapter} has no option {name!r}. It takes {taken}.")
+
+
+def refuse(adapter: str, options: Mapping[str, Any], refused: Mapping[str, str]) -> None:
+    for name, value in options.items():
+        if name in refused:
+            raise TypeError(f"{adapter} does not take {name}, got {value!r}. {refused[name]}")

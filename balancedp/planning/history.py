@@ -23,7 +23,7 @@ class Timing:
 
     sizes: Sizes
     busy: tuple[float, ...]  # computing, without the waits before it
-    link: tuple[float, ...]  # receiving weights and inputs
+    link: tuple[float, ...]  # receiving weights
     whole: float
     scale: float = 1.0  # the size of a sample, in any unit
     host_bound: bool = False  # the threads seem to have queued for the interpreter

@@ -11,7 +11,7 @@ Sizes = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Plan:
-    """How one call was divided. Both fields have an entry for each device, idle ones included."""
+    """How one call was divided. There is an entry for each device, idle ones included."""
 
     micro_batches: tuple[Sizes, ...]
 

@@ -48,11 +48,12 @@ def weighted_sum(
     return twin.weighted_sum(sources, factors, out)
 
 
-def reduction_path(device: torch.device) -> str:
+def reduction_path(device: torch.device | str) -> str:
     """Says in a few words what sums ordinary tensors on `device`. It never warns.
 
     On a GPU this counts as a use: it compiles and checks the kernel, so the answer is true.
     """
+    device = torch.device(device)
     if device.type == "cuda":
         if not torch.cuda.is_available():
             return "torch twin (no CUDA device)"

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from balancedp.transport.buckets import fills_memory
+
 MAX_SOURCES = 16
 # In the order of `Dtype` in csrc/weighted_sum.h.
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -47,12 +49,7 @@ def _laid_out_alike(tensors: Sequence[Tensor]) -> bool:
     if all(map(Tensor.is_contiguous, tensors)):
         return True
     shape, strides = tensors[0].shape, tensors[0].stride()
-    filled = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride != filled:
-            return False
-        filled *= size
-    return all(tensor.stride() == strides for tensor in tensors)
+    return fills_memory(shape, strides) and all(tensor.stride() == strides for tensor in tensors)
 
 
 def _partly_overlaps(out: Tensor, tensors: Sequence[Tensor]) -> bool:

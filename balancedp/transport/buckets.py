@@ -34,7 +34,7 @@ class Bucket:
     gaps: dict[int, int] = field(default_factory=dict)  # after a slot, to align the next
     length: int = 0
     contiguous: bool = True  # every slot
-    alone: Any = None  # the shape and strides of a tensor that goes alone
+    alone: Any = None  # the shape and strides of one that goes alone, for == to see
 
     def views(self, flat: Tensor) -> list[Tensor]:
         if not self.slots:
@@ -81,7 +81,7 @@ def lay_out(forms: tuple[Form, ...], limit: int, alignment: int) -> Sequence[Buc
     filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
     for index, (shape, dtype, device, given) in enumerate(forms):
         size = shape.numel() * dtype.itemsize
-        strides = given if given is not None and _fills_memory(shape, given) else None
+        strides = given if given is not None and fills_memory(shape, given) else None
         if strides is None or size >= _ALONE_BYTES:
             buckets.append(Bucket(dtype, device, [index], alone=(shape, strides)))
             continue
@@ -99,7 +99,7 @@ def lay_out(forms: tuple[Form, ...], limit: int, alignment: int) -> Sequence[Buc
     return tuple(buckets)
 
 
-def _fills_memory(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+def fills_memory(shape: torch.Size, strides: tuple[int, ...]) -> bool:
     expected = 1
     for stride, length in sorted(zip(strides, shape, strict=True)):
         if length > 1 and stride != expected and shape.numel():
@@ -112,7 +112,7 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor that fills one block of memory."""
     if kind_of(tensor) not in ORDINARY:
         return False
-    return tensor.is_contiguous() or _fills_memory(tensor.shape, tensor.stride())
+    return tensor.is_contiguous() or fills_memory(tensor.shape, tensor.stride())
 
 
 def in_memory_order(dense: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The command line, and what importing costs."""
 
 import os
+import resource
 import subprocess
 import sys
 import tomllib
@@ -77,3 +78,20 @@ def test_a_reader_that_has_gone_causes_no_traceback():
     with open(writer, "w") as stdout:
         result = python("-E", "-m", "balancedp", "--help", stdout=stdout)  # -E keeps it buffered
     assert (result.returncode, result.stderr) == (141, "")
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["devices", "--json"]])
+def test_a_file_that_cannot_grow_gets_one_line(arguments, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    with (tmp_path / "out").open("w") as stdout:
+        result = python("-E", "-B", "-m", "balancedp", *arguments, stdout=stdout, preexec_fn=limit)
+    assert result.returncode == 1
+    assert result.stderr.count("\n") == 1 and "cannot write to stdout" in result.stderr
+
+
+def test_a_closed_stdout_gets_one_line():
+    result = python("-m", "balancedp", "devices", preexec_fn=lambda: os.close(1))
+    assert result.returncode == 1
+    assert result.stderr.count("\n") == 1 and "stdout is closed" in result.stderr

@@ -51,6 +51,11 @@ def run_json(capsys, *arguments):
     return json.loads(run(capsys, "--json", *arguments))
 
 
+def test_one_sample_cannot_show_what_a_sample_costs(capsys):
+    device = run_json(capsys, "--devices", "cpu", "--batch-size", 1)["devices"][0]
+    assert (device["bytes_per_sample"], device["largest_batch"]) == (None, None)
+
+
 def slow_down(*slowdowns):
     simgpu.repeatable_time(True)
     for index, slowdown in enumerate(slowdowns):

@@ -223,3 +223,13 @@ def test_one_rank(route):
     model, twin = wrapped(mlp(), loss_fn=F.mse_loss, max_micro_batch=5)
     check_loss(model, twin, route, F.mse_loss, rand(13, 6), rand(13, 5), (13,))
     assert model.plan.micro_batches == ((5, 4, 4),), model.plan
+
+
+@on_ranks(2)
+def test_options_can_be_read_and_an_assignment_says_that_it_has_no_effect():
+    model, twin = wrapped(mlp(), loss_fn=F.mse_loss, max_micro_batch=4)
+    assert (model.max_micro_batch, model.loss_fn, model.shares) == (4, F.mse_loss, None)
+    with pytest.warns(UserWarning, match="max_micro_batch=2 has no effect.*keeps 4"):
+        model.max_micro_batch = 2
+    check_loss(model, twin, "forward_backward", F.mse_loss, rand(16, 6), rand(16, 5), (8, 8))
+    assert model.plan.micro_batches == ((4, 4), (4, 4))

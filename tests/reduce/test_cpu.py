@@ -29,7 +29,7 @@ def kernel(serve_cpu_with):
 def test_it_picks_the_instructions_that_torch_picks(kernel):
     offered = {"AVX512": "AVX-512", "AVX2": "AVX2"}
     best = offered.get(torch.backends.cpu.get_cpu_capability(), "portable")
-    assert reduction_path(CPU) == f"compiled C++ kernel ({best})"
+    assert reduction_path(CPU) == reduction_path("cpu") == f"compiled C++ kernel ({best})"
 
 
 def test_the_installed_library_holds_real_avx512_code(kernel):

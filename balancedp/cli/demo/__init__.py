@@ -4,6 +4,7 @@ import argparse
 import math
 
 from balancedp.cli.endings import dying_on_ctrl_c
+from balancedp.cli.output import print_line
 
 SUMMARY = "Train a small transformer with equal shards and with balanced ones, and compare them."
 
@@ -32,9 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     with devices.arranged() as rig:
         size = model.size_for(rig.devices)
         equal, balanced = training.start_runs(text, size, rig.devices)
-        print(summary.introduction(text, size, rig, balanced), flush=True)
+        print_line(summary.introduction(text, size, rig, balanced))
         training.take_turns([equal, balanced], steps, _BLOCK, limit)
-    print(summary.results(rig, equal, balanced, steps))
+    print_line(summary.results(rig, equal, balanced, steps))
     return 0
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from balancedp.cli.demo.devices import Rig
 from balancedp.cli.demo.model import Size
 from balancedp.cli.demo.training import Run
+from balancedp.engine.report import table
 from balancedp.reduce import reduction_path
 
 _MARGIN = 13
@@ -42,15 +43,7 @@ def results(rig: Rig, equal: Run, balanced: Run, wanted_steps: int) -> str:
         Reduction=reduction_path(rig.devices[0]),
         Steps=steps,
     )
-    return f"\n{_table(rows)}\n\n{facts}"
-
-
-def _table(rows: list[tuple[str, str, str, str, str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in rows
-    )
+    return "\n".join(["", *table(rows), "", facts])
 
 
 def _facts(**facts: str) -> str:

@@ -3,10 +3,10 @@
 import os
 import platform
 from dataclasses import dataclass, field
-from importlib import metadata
 
 import torch
 
+from balancedp.cli.version import own_version
 from balancedp.hardware import nvml
 from balancedp.hardware.cores import divide_cores
 from balancedp.hardware.deadline import OverdueError, within
@@ -139,12 +139,8 @@ def _notes(accelerators: list[torch.device]) -> list[str]:
 
 
 def _versions() -> dict[str, str | None]:
-    try:
-        own = metadata.version("balancedp")
-    except metadata.PackageNotFoundError:
-        own = None
     return {
-        "balancedp": own,
+        "balancedp": own_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "driver": nvml.driver_version(),

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from balancedp.cli.endings import CommandError
-from balancedp.cli.profile.results import Chores, Device, Point, Step
+from balancedp.cli.profile.results import Chores, Device, Point, Step, labels_of
 from balancedp.cli.profile.workload import Workload
 from balancedp.engine.budget import Allowance
 from balancedp.engine.schedule import Schedule
@@ -105,7 +105,7 @@ def measure_device(
             if warm_up.plan.sizes[place] == size:  # or else the wrapper has left it out
                 point = _point(_repeat(runner, size, steps), place, upload * size)
                 found = replace(found, curve=(point, *found.curve))
-        advance(f"{device}, batches of {size}")
+        advance(f"{labels_of(devices)[place]}, batches of {size}")
     if not found.curve:
         return replace(found, largest_batch=0)
     # Last, since by now the wrapper has tested the pair and chosen its route.
@@ -124,7 +124,7 @@ def _check_balanceable(schedule: Schedule, devices: Sequence[torch.device]) -> N
 def _with_memory(device: Device, allowance: Allowance) -> Device:
     """From the wrapper's own budget: tensors followed through two small passes, and headroom."""
     device, footprint = replace(device, grain=allowance.grain), allowance.footprint
-    if footprint is None:
+    if footprint is None or footprint.rough:
         return replace(device, largest_batch=None)
     return replace(
         device,

@@ -96,7 +96,7 @@ def _compare(
         else:
             lone = timed[only]
     alone = Contender(
-        f"{labels_of(measured)[fastest]} alone", forecast.alone(fastest), lone, fastest
+        f"{labels_of(devices)[fastest]} alone", forecast.alone(fastest), lone, fastest
     )
     if len(devices) == 1:
         return alone, None, None

@@ -88,7 +88,7 @@ class Profile:
 
     @property
     def labels(self) -> list[str]:
-        return labels_of(self.devices)
+        return labels_of([device.id for device in self.devices])
 
     @property
     def rivals(self) -> list[Contender]:
@@ -107,7 +107,7 @@ class Profile:
         return rival.step.seconds / self.best.step.seconds
 
 
-def labels_of(devices: Sequence[Device]) -> list[str]:
+def labels_of(devices: Sequence[object]) -> list[str]:
     """Short names; those that repeat get their positions."""
-    ids = [device.id for device in devices]
+    ids = list(map(str, devices))
     return [f"{name} #{place}" if ids.count(name) > 1 else name for place, name in enumerate(ids)]

@@ -18,7 +18,8 @@ def show(profile: Profile) -> None:
     precision = f"autocast to {profile.amp}" if profile.amp else "no autocast"
     print_line(f"Model:       {profile.model}, {profile.parameters:,} parameters, {precision}")
     sample = format_bytes(profile.sample_bytes)
-    print_line(f"Batch:       {profile.batch_size:,} samples of {sample}")
+    count = f"{profile.batch_size:,} sample{'s' * (profile.batch_size > 1)}"
+    print_line(f"Batch:       {count} of {sample}")
     print_line(f"Loss:        {_LOSSES[profile.loss]}")
     print_line(f"Measured on: {profile.measured_on}")
     for table in (_show_devices, _show_curves, _show_contenders):

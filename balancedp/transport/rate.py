@@ -6,7 +6,7 @@ _SLOW = 1e-3  # seconds
 _TIMINGS = 8  # the first copies pay for allocation, and a busy host stretches any of them
 
 
-class Toll:
+class LinkRate:
     """Learns the link's pace from the first steps' copies, without waiting for them."""
 
     def __init__(self) -> None:
