@@ -177,9 +177,13 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Whoever moves the module expects its memory back."""
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._let_go()
+        return self
+
+    def _let_go(self) -> None:
         if "_engine" in vars(self):
-            self._running().let_go()
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+            self._running().let_go(self.module)
 
     def _check_not_bypassed(self) -> None:
         for name in _BYPASSED:
@@ -222,6 +226,8 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
             setattr(self.module, name, value)  # reading it falls through, so writing must too
         else:
             super().__setattr__(name, value)
+            if name == "module":
+                self._let_go()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

@@ -79,6 +79,16 @@ def test_traced_backward_and_pooled_batchnorm(rig, route):
     assert net[0].num_batches_tracked.item() == 4
 
 
+@both_routes
+def test_batchnorm_stays_compiled_from_step_to_step(rig, route):
+    backend, net = Backend(), Around(lambda self, x: self.net(x), nn.BatchNorm1d(6).double())
+    model = rig.wrap(torch.compile(net, backend=backend), loss_fn=nn.MSELoss())
+    for _ in range(3):
+        backend.rows.clear()
+        train(model, route, rand(16, 6), target=rand(16, 6))
+        assert sorted(backend.rows) == [4, 12]
+
+
 def test_four_devices_stay_under_the_recompile_limit(sim):
     backend = Backend()
     model = sim.wrap(torch.compile(mlp(), backend=backend), (0, 1, 2, 3), (5, 4, 3, 2))

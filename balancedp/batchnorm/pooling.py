@@ -4,7 +4,6 @@ import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -118,7 +117,8 @@ def _tap(seen: _Seen, position: int, layer: Any) -> tuple[dict[Any, Any], Any]:
     """Has each input recorded. Returns the table and the key that undo this."""
     attributes = vars(layer)
     if type(layer).forward is _FORWARD and "forward" not in attributes:
-        attributes["forward"] = partial(_forward, seen, position, layer)
+        # Not a partial: torch.compile would guard on the identity of its arguments.
+        attributes["forward"] = lambda input: _forward(seen, position, layer, input)
         return attributes, "forward"
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -131,11 +131,13 @@ def _tap(seen: _Seen, position: int, layer: Any) -> tuple[dict[Any, Any], Any]:
 
 
 def _forward(seen: _Seen, position: int, layer: Any, input: Tensor) -> Tensor:
-    """torch's own, less a launch for the replica's count of batches, which nobody keeps."""
+    """The operations of torch's own, with the momentum that leaves the statistics behind."""
     layer._check_input_dim(input)
     statistics = _record(seen, position, layer, input)
     if statistics is None:
         return _FORWARD(layer, input)
+    if (counter := layer._buffers.get("num_batches_tracked")) is not None:
+        counter.add_(1)
     own = layer._parameters  # the attributes are found only after a failed lookup, which is slow
     usual = "weight" in own and "bias" in own
     weight, bias = (own["weight"], own["bias"]) if usual else (layer.weight, layer.bias)

@@ -128,9 +128,16 @@ class Channel:
         table[self.rank, : len(data)] = np.frombuffer(data, np.uint8)
         rows = list(map(torch.from_numpy, table))
         others = [(self.rank + hop) % self.size for hop in range(1, self.size)]
+        transfers, errors = [], []
+        for rank in others:
+            try:
+                transfers.append(self._gloo.recv([rows[rank]], rank, 0))
+                transfers.append(self._gloo.send([rows[self.rank]], rank, 0))
+            except RuntimeError as error:  # the living must not be left waiting for this rank
+                errors.append(error)
         with self.collective():
-            transfers = [self._gloo.recv([rows[rank]], rank, 0) for rank in others]
-            transfers += [self._gloo.send([rows[self.rank]], rank, 0) for rank in others]
+            if errors:
+                raise errors[0]
             for transfer in transfers:
                 transfer.wait()
         return [row.data for row in table]

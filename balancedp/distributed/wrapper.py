@@ -178,6 +178,12 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
             self._engine = RankEngine(settings, team)
         return self._engine
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if "_engine" in vars(self):
+            self._engine.let_go(self.module)
+        return self
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)

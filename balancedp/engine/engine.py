@@ -46,6 +46,7 @@ class Engine:
         self._known: dict[Hashable, Knowledge] = {}
         self._blur = Blur()
         self._blueprint: Blueprint | None = None
+        self._new_blueprint = False  # it was made for the latest call
         self._names: tuple[Any, list[str]] = None, []
         self._warned: set[Hashable] = set()
         self._routes = Routes()
@@ -78,6 +79,10 @@ class Engine:
         except torch.OutOfMemoryError:
             self._budget.forget_failures()  # the next batch deserves a fresh start
             raise
+        finally:
+            # A module that stashes activations changes in every call, and both sets would stay.
+            if self._new_blueprint and self._blueprint is not None:
+                self._drop_stale_blueprint(self._blueprint.module)
         return value
 
     def verify(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
@@ -124,11 +129,21 @@ class Engine:
         ).run()
         return value, outcome.schedule.plan, notes
 
-    def let_go(self) -> None:
-        """Of the module's tensors, and of the copies that other devices keep."""
-        with self._lock:
+    def let_go(self, module: nn.Module) -> None:
+        """Of tensors that `module` no longer has, and of the copies that other devices keep."""
+        if not self._lock.acquire(blocking=False):
+            return  # a call is running, and may be waiting for this very thread
+        try:
+            self._drop_stale_blueprint(module)
+            if self._blueprint is None:
+                self._budget.residents.clear()
+        finally:
+            self._lock.release()
+
+    def _drop_stale_blueprint(self, module: nn.Module) -> None:
+        blueprint = self._blueprint
+        if blueprint is not None and not blueprint.describes(module, blueprint.loss_fn):
             self._blueprint = None
-            self._budget.residents.clear()
 
     def warn(self, key: Hashable, text: str) -> None:
         """Once for each key, at the line of the user's that led here."""
@@ -182,7 +197,8 @@ class Engine:
         blueprint = self._blueprint
         if blueprint is None or not blueprint.describes(module, loss_fn):
             blueprint = Blueprint(module, loss_fn, self.settings.home)
-            self._blueprint = blueprint if blueprint.lasting else None
+        self._new_blueprint = blueprint is not self._blueprint
+        self._blueprint = blueprint if blueprint.lasting else None
         return blueprint
 
     def _read(self, batch: Batch) -> None:

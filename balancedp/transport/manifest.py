@@ -77,7 +77,7 @@ class Manifest(tuple[Tensor, ...]):
         return sum(tensor.numel() * max(tensor.itemsize, 4) for tensor in self)
 
     def part(self, positions: tuple[int, ...]) -> "Manifest":
-        return self.kept(positions, lambda: Manifest(map(self.__getitem__, positions)))
+        return self.kept(positions, lambda: self._part(positions))
 
     def buckets(self, limit: int = BUCKET_BYTES, alignment: int = ALIGNMENT) -> Sequence[Bucket]:
         return self.kept(
@@ -92,6 +92,14 @@ class Manifest(tuple[Tensor, ...]):
                 self._answers.clear()
             found = self._answers[question] = answer()
         return found
+
+    def _part(self, positions: tuple[int, ...]) -> "Manifest":
+        part = Manifest(map(self.__getitem__, positions))
+        if self.ordinary:  # the tensors may have been converted since
+            part._outlines = [self._outlines[k] for k in positions]
+            part._shapes = [self._shapes[k] for k in positions]
+            part._strides = [self._strides[k] for k in positions]
+        return part
 
     def _forms(self) -> tuple[Form, ...]:
         if not self.ordinary:

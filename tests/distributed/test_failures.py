@@ -1,6 +1,7 @@
 """One rank's trouble never hangs the others, and never goes unnoticed."""
 
 import contextlib
+import os
 import time
 
 import pytest
@@ -235,3 +236,23 @@ def one_rank_stalls(rank, flag):
 
 def test_a_rank_that_stalls_gives_an_error_after_the_groups_timeout(pool, tmp_path):
     assert pool.run(2, one_rank_stalls, timeout=3, flag=tmp_path / "done") == [None, None]
+
+
+def one_dies_and_one_is_late(rank, dead, flag):
+    model, _ = wrapped(mlp(), loss_fn=F.mse_loss)
+    time.sleep(0 if rank == 0 else 0.5 if rank == dead else 1.5)
+    if rank == dead:
+        os._exit(0)
+    with pytest.raises(RuntimeError, match="lost another rank") as caught:
+        model.forward_backward(rand(4, 6), target=rand(4, 5))
+    if rank == 0:
+        flag.touch()
+    while not flag.exists():  # as if it were saving a checkpoint
+        time.sleep(0.05)
+    return str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize("dead", [1, 2])
+def test_a_survivor_does_not_wait_for_one_that_has_given_up(pool, tmp_path, dead):
+    causes = pool.run(3, one_dies_and_one_is_late, timeout=30, dead=dead, flag=tmp_path / "done")
+    assert "timed out" not in causes[0].lower()

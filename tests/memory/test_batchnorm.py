@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from reference import Around, both_routes, mlp, rand, same, same_gradients, train, twins
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from .scarcity import Saboteur, limit
 
@@ -299,4 +299,35 @@ def test_running_out_beside_synchronised_batchnorm(rig, where):
     F.mse_loss(twin(x), y).backward()
     assert saboteur.failures
     same_gradients(net, twin)
+    same_buffers(net, twin)
+
+
+def selectively(self, x):
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+    return checkpoint(self.net, x, use_reentrant=False, context_fn=contexts)
+
+
+def ramped(self, x):
+    return self.net(x) * self.net[0].num_batches_tracked
+
+
+@both_routes
+@pytest.mark.parametrize("body", [selectively, ramped])
+def test_a_layer_runs_all_of_torchs_operations(rig, route, body):
+    net, twin = twins(Around(body, normed()))
+    model = rig.wrap(net, shares=(1, 1), loss_fn=nn.MSELoss())
+    for _ in range(2):
+        x, y = rand(6, 6).repeat(2, 1), rand(6, 5).repeat(2, 1)  # so each half has the statistics
+        expected = F.mse_loss(twin(x), y)
+        expected.backward()
+        same(train(model, route, x, target=y), expected)
+    same_gradients(net, twin)
+
+
+def test_a_layer_that_gets_nothing_still_counts_the_batch(rig):
+    net, twin = twins(Around(lambda self, x: x + self.net(x[:0]).sum(), nn.BatchNorm1d(6).double()))
+    x = rand(8, 6)
+    same(rig.wrap(net)(x), twin(x))
     same_buffers(net, twin)

@@ -9,7 +9,18 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import Rig, both_routes, rand, same, same_gradients, train, twins
+from reference import (
+    Around,
+    Rig,
+    both_routes,
+    check_call,
+    mlp,
+    rand,
+    same,
+    same_gradients,
+    train,
+    twins,
+)
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -114,3 +125,45 @@ def test_converting_the_wrapper_lets_go_of_the_old_buffers(rig):
     model.float()
     gc.collect()
     assert old() is None
+
+
+def test_replacing_the_module_lets_go_of_the_old_one(rig):
+    model = rig.wrap(Net().double())
+    model(rand(8, 6))
+    old = weakref.ref(model.module)
+    model.module = nn.Identity()
+    gc.collect()
+    assert old() is None
+
+
+def test_activations_that_the_module_has_replaced_are_not_kept(rig):
+    def body(self, x):
+        self.maps = [self.net(x)]
+        return self.maps[0].sin()
+
+    model = rig.wrap(Around(body), (0,), None)
+    model(rand(8, 6))
+    old = weakref.ref(model.module.maps[0])
+    model(rand(8, 6))
+    gc.collect()
+    assert old() is None
+
+
+def test_moving_the_wrapper_from_within_a_call_does_not_hang(rig):
+    def loss_fn(output, target):
+        model.double()
+        return F.mse_loss(output, target)
+
+    net, twin = twins(mlp())
+    model, x, y = rig.wrap(net, loss_fn=loss_fn), rand(8, 6), rand(8, 5)
+    same(model.forward_backward(x, target=y), F.mse_loss(twin(x), y))
+
+
+def test_a_conversion_between_forward_and_backward_leaves_no_trace():
+    net, twin = twins(mlp().float().double())
+    model = Rig("cpu").wrap(net)
+    output = model(rand(8, 6))
+    net.float()
+    output.sum().backward()
+    net.double().zero_grad()
+    check_call(model, twin, rand(8, 6))
