@@ -227,7 +227,7 @@ def on_rank(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="by default, all of them")
-    parser.add_argument("--rounds", type=int, default=20, help="turns of each (default 20)")
+    parser.add_argument("--rounds", type=int, default=30, help="turns of each (default 30)")
     options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
     known = [*ON_RANKS, *ALONE]
     if unknown := set(options.parts) - set(known):

@@ -214,7 +214,7 @@ def main() -> int:
     parts = {"resnet": resnet, "profile": profile, "growth": growth, "single": single}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="by default, all of them")
-    parser.add_argument("--rounds", type=int, default=30, help="turns of each (default 30)")
+    parser.add_argument("--rounds", type=int, default=60, help="turns of each (default 60)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(parts)}")

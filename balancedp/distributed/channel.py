@@ -131,8 +131,9 @@ class Channel:
         transfers, errors = [], []
         for rank in others:
             try:
-                transfers.append(self._gloo.recv([rows[rank]], rank, 0))
+                # A receive draws an answer, on which gloo's thread spins if a send holds the lock.
                 transfers.append(self._gloo.send([rows[self.rank]], rank, 0))
+                transfers.append(self._gloo.recv([rows[rank]], rank, 0))
             except RuntimeError as error:  # the living must not be left waiting for this rank
                 errors.append(error)
         with self.collective():
