@@ -18,6 +18,10 @@ from balancedp.hardware.memory import is_out_of_memory
 T = TypeVar("T")
 _FIRST_ROUND = 2048  # bytes from each rank; a longer message takes a second round
 _HEADER = 8
+_TOO_LATE = (
+    "this rank failed after it had told the others that its backward pass was complete, so their "
+    "weights may no longer be the same as its own. Restart from a checkpoint."
+)
 _channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, Channel]" = weakref.WeakKeyDictionary()
 
 
@@ -39,6 +43,8 @@ class Channel:
         self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
         self._lost: str | None = None
         self._owed = False
+        self._posted: tuple[bytes, _Round] | None = None
+        self.unfinished = weakref.WeakSet[object]()  # whoever may exchange after the next backward
 
     @contextlib.contextmanager
     def duty(self) -> Iterator[None]:
@@ -56,6 +62,12 @@ class Channel:
     def promise(self) -> None:
         """Within a `duty`: another exchange is to follow."""
         self._owed = True
+
+    def post(self, topic: str, message: Any) -> None:
+        """Begins the `exchange` that must come next, so that it travels during another wait."""
+        if self._posted is None and self._lost is None:
+            data = _encode((topic, None, message))
+            self._posted = data, _Round(self._gloo, data[:_FIRST_ROUND], _FIRST_ROUND)
 
     def exchange(self, topic: str, message: T) -> list[T]:
         """Every rank's message. Raises if a rank has failed, is gone, or is doing something else.
@@ -89,6 +101,8 @@ class Channel:
 
     def fail(self, error: Exception) -> None:
         """Takes the place of an `exchange`, which then raises on the other ranks."""
+        if self._posted is not None:
+            self._lost = _TOO_LATE
         if self._lost is None:
             text = f"{type(error).__name__}: {str(error)[:1500]}"
             self._gather(("", (is_out_of_memory(error), text), None))
@@ -110,38 +124,51 @@ class Channel:
             raise RuntimeError(self._lost) from error
 
     def _gather(self, letter: Any) -> list[Any]:
+        data, posted, self._posted = _encode(letter), self._posted, None
+        if posted is not None and posted[0] != data:
+            self._lost = self._lost or _TOO_LATE
         if self._lost is not None:
             raise RuntimeError(self._lost)
-        stream = io.BytesIO()
-        _Pickler(stream).dump(letter)
-        data = stream.tell().to_bytes(_HEADER, "little") + stream.getvalue()
         self._owed = False
-        rows = self._round(data[:_FIRST_ROUND], _FIRST_ROUND)
-        longest = _HEADER + max(int.from_bytes(row[:_HEADER], "little") for row in rows)
-        if longest > _FIRST_ROUND:
-            rows = self._round(data, longest)
+        with self.collective():
+            first = posted[1] if posted else _Round(self._gloo, data[:_FIRST_ROUND], _FIRST_ROUND)
+            rows = first.wait()
+            longest = _HEADER + max(int.from_bytes(row[:_HEADER], "little") for row in rows)
+            if longest > _FIRST_ROUND:
+                rows = _Round(self._gloo, data, longest).wait()
         return [pickle.loads(row[_HEADER:]) for row in rows]
 
-    def _round(self, data: bytes, width: int) -> list[memoryview]:
-        """Straight to each rank: an all-gather goes round a ring, and through another thread."""
-        table = np.zeros((self.size, width), np.uint8)
-        table[self.rank, : len(data)] = np.frombuffer(data, np.uint8)
-        rows = list(map(torch.from_numpy, table))
-        others = [(self.rank + hop) % self.size for hop in range(1, self.size)]
-        transfers, errors = [], []
-        for rank in others:
+
+class _Round:
+    """Straight to each rank: an all-gather goes round a ring, and through another thread."""
+
+    def __init__(self, gloo: Any, data: bytes, width: int) -> None:
+        own, size = gloo.rank(), gloo.size()
+        self._table = np.zeros((size, width), np.uint8)
+        self._table[own, : len(data)] = np.frombuffer(data, np.uint8)
+        rows = list(map(torch.from_numpy, self._table))
+        self._transfers: list[Any] = []
+        self._errors: list[RuntimeError] = []
+        for rank in ((own + hop) % size for hop in range(1, size)):
             try:
                 # A receive draws an answer, on which gloo's thread spins if a send holds the lock.
-                transfers.append(self._gloo.send([rows[self.rank]], rank, 0))
-                transfers.append(self._gloo.recv([rows[rank]], rank, 0))
+                self._transfers.append(gloo.send([rows[own]], rank, 0))
+                self._transfers.append(gloo.recv([rows[rank]], rank, 0))
             except RuntimeError as error:  # the living must not be left waiting for this rank
-                errors.append(error)
-        with self.collective():
-            if errors:
-                raise errors[0]
-            for transfer in transfers:
-                transfer.wait()
-        return [row.data for row in table]
+                self._errors.append(error)
+
+    def wait(self) -> list[memoryview]:
+        if self._errors:
+            raise self._errors[0]
+        for transfer in self._transfers:
+            transfer.wait()
+        return [row.data for row in self._table]
+
+
+def _encode(letter: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream).dump(letter)
+    return stream.tell().to_bytes(_HEADER, "little") + stream.getvalue()
 
 
 class _Pickler(pickle.Pickler):

@@ -18,6 +18,7 @@ from balancedp.hardware.timer import Timer
 from balancedp.transport.copies import send
 
 _CLEARED = "The gradients were incomplete, and have been cleared on every rank."
+_FINISHING = "finishing a backward pass"
 
 
 class Reduction:
@@ -57,6 +58,7 @@ class Reduction:
         self._syncing, self._by_user = self.will_sync, by_user
         self.computed = False
         self.delivered.clear()
+        self._channel.unfinished.add(self)
 
     def begin(self, timer: Timer) -> None:
         """From a node at the root of the graph."""
@@ -86,6 +88,7 @@ class Reduction:
     def conclude(self) -> None:
         """After a backward pass that succeeded here. Raises if it failed on any rank."""
         self._by_user = False  # as in DDP, a further backward pass concerns this rank alone
+        self._channel.unfinished.discard(self)
         if missing := self._missing():
             names = [name for name, p in self._ddp.module.named_parameters() if id(p) in missing]
             error = RuntimeError(
@@ -98,8 +101,7 @@ class Reduction:
         self._used |= self.delivered
         self.delivered.clear()
         try:
-            used = [p.grad is not None for p in self._of_loss]
-            everyone = self._channel.exchange("finishing a backward pass", used)
+            everyone = self._channel.exchange(_FINISHING, self._used_by_loss())
         except Exception as error:
             self._clear(error)
             raise
@@ -130,8 +132,17 @@ class Reduction:
         self.running, self.computed = False, True
         while self._timers:
             self._timers.pop().stop()
-        if self._by_user and self._syncing and self.delivered and not self._missing():
+        if not (self._syncing and self.delivered) or self._missing():
+            return
+        if self._by_user:
             _after_backward(self.conclude)
+        # DDP's wait is all that is left, and it allocates only for parameters without a gradient.
+        alone = list(self._channel.unfinished) == [self]
+        if alone and all(p.grad is not None for p in self._reduced):
+            self._channel.post(_FINISHING, self._used_by_loss())
+
+    def _used_by_loss(self) -> list[bool]:
+        return [p.grad is not None for p in self._of_loss]
 
     def _missing(self) -> set[int]:
         """The parameters that DDP still waits for."""
@@ -143,6 +154,7 @@ class Reduction:
 
     def _clear(self, error: Exception) -> None:
         error.add_note(_CLEARED)
+        self._channel.unfinished.discard(self)
         self.running, self._timers = False, []
         self.delivered.clear()
         for parameter in self._all:

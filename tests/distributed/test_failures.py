@@ -220,6 +220,21 @@ def test_a_batch_that_is_empty_everywhere_and_join_are_refused():
     same(model(mine(x), target=mine(y)), F.mse_loss(twin(x), y))
 
 
+@on_ranks(2)
+def test_a_rank_that_fails_after_reporting_success_refuses_to_go_on():
+    def fail():
+        raise torch.OutOfMemoryError("no luck")
+
+    model, _ = wrapped(mlp(), loss_fn=F.mse_loss)
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    model.module[0].weight.register_hook(lambda _: queue(fail))
+    with pytest.raises(torch.OutOfMemoryError, match="no luck"):
+        model.forward_backward(rand(4, 6), target=rand(4, 5))
+    torch.distributed.barrier()
+    with pytest.raises(RuntimeError, match="after it had told the others"):
+        model.forward_backward(rand(4, 6), target=rand(4, 5))
+
+
 def one_rank_stalls(rank, flag):
     model, _ = wrapped(mlp(), loss_fn=F.mse_loss)
     if rank:
