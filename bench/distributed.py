@@ -129,7 +129,7 @@ def loaded(rounds: int) -> Iterator[tuple[str, bool | None]]:
     yield "the sweep's times: " + ", ".join(f"{name} {times[name]:.2f}" for name in fixed), None
     seconds = race({name: steps[name] for name in (STOCK, best, PLAIN, FUSED)}, 3 * rounds)
     yield from table(seconds)
-    yield f"forward_backward's split: {model.plan.sizes}", None
+    yield f"forward_backward's last split: {model.plan.sizes}", None
     for name in (PLAIN, FUSED):
         gain, near = speed_up(seconds, name, STOCK), speed_up(seconds, name, best)
         yield f"{name}: {gain:.2f}x stock DDP (target 1.25x)", gain >= 1.25

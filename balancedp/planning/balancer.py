@@ -30,7 +30,8 @@ class Balancer:
         self._keep_all = keep_all
         self._everyone: Team = tuple(range(len(speeds)))
         self._costs = Costs.from_speeds(np.array(speeds, dtype=float))  # behind today's sizes
-        self._history = History(self._everyone, self._costs)
+        # Ranks take up a split only after their prefetched batches, too late for a burst.
+        self._history = History(self._everyone, self._costs, patient=keep_all)
         self._others: dict[Team, Costs] = {}
         self._former: tuple[Costs, int, Sizes] | None = None  # before the last move
         self._splits: dict[tuple[int, Grain], Sizes] = {}

@@ -1,5 +1,6 @@
 """The recent steps of one set of devices, and the costs that they imply."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ _MOST_CELLS = 24 * 1024  # steps times devices: a fit's cost, bounded by a short
 _RECENT = 16  # steps that give the level of times; with fewer, every step refits
 _REFIT_EVERY = 4  # steps, after that
 _RUNS = np.arange(3, 9)  # a change of speed shows as a run of this many unusual steps
+_BURST = 4  # steps; a neighbour's load is alike over fewer, and so hides in their differences
 _LEAST_CHANGE = 0.04  # in log time; a smaller one is left to the moving average
 _FIXED_PARTS = np.linspace(0, 0.95, 39)  # candidates for the fixed part of a device's time
 
@@ -37,7 +39,10 @@ class History:
     alike, such as a longer batch, cancels there and cannot move the split.
     """
 
-    def __init__(self, team: Team, prior: Costs, noise: float = 0.0) -> None:
+    def __init__(
+        self, team: Team, prior: Costs, noise: float = 0.0, *, patient: bool = False
+    ) -> None:
+        """If `patient`, a change must also stand out from the bursts that have come and gone."""
         self.team = team
         self.costs = prior
         self.noise = noise  # the spread of one device's log time from step to step
@@ -48,6 +53,7 @@ class History:
         self._rows = np.empty((0, 3 * len(team) + 2))
         self._window = min(WINDOW, max(_RECENT + 8, _MOST_CELLS // len(team)))
         self._unfitted, self._staggered = 0, False
+        self._past = deque[Floats](maxlen=self._window if patient else 0)  # through any changes
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -100,6 +106,7 @@ class History:
         series = level if len(self.team) == 1 and np.ptp(scales) == 0 else contrasts
         count = len(series)
         self.uneasy = False
+        self._past.append(series[-1].copy())
         if count < 4:
             return 0
         spread = max(_spread(series), self._prior_noise * 0.7 if count < 12 else 0.0)
@@ -109,6 +116,8 @@ class History:
         runs = _RUNS[count - 2 >= _RUNS, None]
         shifts = offsets[::-1][: _RUNS[-1]].cumsum(axis=0)[runs[:, 0] - 1] / runs
         needed = np.maximum(4 * spread * (1 / runs + 1 / (count - runs)) ** 0.5, _LEAST_CHANGE)
+        if len(self._past) >= _RECENT and (np.abs(shifts) > needed).any():
+            needed = np.maximum(needed, 3 * _spread(np.array(self._past), _BURST))
         scores = np.abs(shifts) / needed
         best, best_score = 0, 1.0
         for k in np.flatnonzero(scores.max(axis=1) > 1):
@@ -192,8 +201,8 @@ def _median(values: Floats) -> Floats:
     return middle
 
 
-def _spread(series: Floats) -> float:
+def _spread(series: Floats, lag: int = 1) -> float:
     """The noisiest column's standard deviation, unmoved by spikes or by a lasting shift."""
     if len(series) < 2:
         return 0.0
-    return float(_median(np.abs(np.diff(series, axis=0))).max() / 0.954)
+    return float(_median(np.abs(series[lag:] - series[:-lag])).max() / 0.954)

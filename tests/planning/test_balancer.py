@@ -1,5 +1,7 @@
 """The balancer on made-up timings. A loss is the fraction by which a split trails the best one."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -122,6 +124,21 @@ def test_with_keep_all_noise_in_the_first_steps_seldom_moves_equal_devices():
         rig.balancer = Balancer([1, 1], keep_all=True)
         moved += moves(rig.run(20)) > 0
     assert moved <= 2
+
+
+def test_with_keep_all_bursts_are_not_chased_but_a_lasting_change_is_followed():
+    moved = {True: 0, False: 0}
+    for keep_all, seed in itertools.product(moved, range(5)):
+        rig, chance, drift, splits = Rig([1, 1], seed), np.random.default_rng(seed), 0.0, []
+        rig.balancer = Balancer([1, 1], keep_all=keep_all)
+        for _ in range(150):
+            drift = 0.7 * drift + chance.normal(0, 0.15)
+            rig.speeds[0] = np.exp(drift)
+            splits += rig.run(1)
+        moved[keep_all] += moves(splits[30:])
+        rig.speeds[0] = 3
+        assert not keep_all or rig.loss(rig.run(10)[-1]) < 0.1
+    assert moved[True] < moved[False] / 2
 
 
 def test_with_keep_all_a_device_that_only_hurts_keeps_a_piece():
