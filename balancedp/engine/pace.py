@@ -44,7 +44,7 @@ class Stopwatch:
         self.forward, self.backward = Lap(devices, places), Lap(devices, places)
         self.links = {place: Timer(devices[0]) for place in places}
         self.staggered = False  # the first device began while the others awaited their weights
-        self.spoiled = False  # by a retry
+        self.spoiled = False  # by a retry, or by the first copy of weights that will stay
         self.delivering = False  # gradients have begun to reach the user's tensors
         self._host: list[tuple[int, float, float]] = []
         self._scatter_begun = self._backward_begun = False

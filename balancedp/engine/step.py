@@ -113,7 +113,9 @@ class Step:
         for position in range(len(task.batch.leaves)):
             self._send_argument(shards, position)
         # The weights go last, or the copies above would wait behind them and hold up their sender.
+        stocked = len(self._budget.residents.stocked)
         weights = self.supply.weights(blueprint.weights, private=bool(self.habits.written))
+        self.watch.spoiled |= len(self._budget.residents.stocked) > stocked
         self.watch.staggered = self.supply.staggered
         return [replace(shard, weights=weights[shard.place]) for shard in shards]
 

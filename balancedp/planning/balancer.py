@@ -218,7 +218,8 @@ class _WarmUp:
         elif first := runs[timing.scale]:
             runs[timing.scale] = None
             self._slow = any(a > _WARM_UP * b for a, b in zip(first.busy, timing.busy, strict=True))
-            if first in self._held and not self._slow:
+            laden = sum(first.link) - sum(timing.link) > (_WARM_UP - 1) * timing.whole
+            if first in self._held and not (self._slow or laden):
                 admitted = [first, timing]
         self._held.clear()
         return admitted

@@ -34,6 +34,7 @@ class Residents:
         self._digests: list[Tensor] = []
         self._copies: dict[tuple[torch.device, int], _Copy] = {}  # by the bucket's position
         self._misses = self._resting = 0
+        self.stocked: set[torch.device] = set()  # those that have ever kept a copy
 
     def bytes_on(self, device: torch.device) -> int:
         return sum(copy.size for (where, _), copy in self._copies.items() if where == device)
@@ -64,6 +65,7 @@ class Residents:
         return (device, position) not in self._copies
 
     def keep(self, device: torch.device, position: int, flat: Tensor) -> None:
+        self.stocked.add(device)
         views = self._buckets[position].views(flat)
         self._copies[device, position] = _Copy(views, sum(v._version for v in views), flat.nbytes)
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import simgpu
 import torch
-from reference import both_routes, rand, train
+from reference import Around, both_routes, rand, train
 from torch import nn
 
 BATCH = 64
@@ -143,3 +143,15 @@ def test_a_steady_step_does_not_wait_for_the_devices(sim, route, shares):
         train(model, route, x, target=y)
         waits.append(simgpu.stats(0).host_syncs + simgpu.stats(1).host_syncs)
     assert waits[30:].count(0) >= 17, waits
+
+
+@pytest.mark.parametrize("values", [1 << 16, 1 << 18], ids=["kept later", "kept at once"])
+def test_the_first_copy_of_frozen_weights_is_no_reason_to_shun_a_device(sim, values):
+    net = Around(lambda self, x: self.net(x.repeat(1, 2000, 1))[:, :1], nn.Linear(8, 8).double())
+    net.base = nn.Parameter(rand(values), requires_grad=False)
+    net.adapter = nn.Parameter(rand(values // 32))
+    model = sim.wrap(net, shares=None, loss_fn=nn.MSELoss())
+    slow_down(10, 10)
+    simgpu.configure(1, link_bytes_per_s=values * 8 / 0.1)
+    history = run(model, "forward_backward", 8, lengths=(1,))
+    assert min(second for _, second in history) > BATCH / 3, history
