@@ -73,7 +73,8 @@ def thirty_steps(rank, route, padded, accumulate, workers, cap):
     # Ranks may prefetch to different depths.
     batches = epochs(sampler, dataset, workers and 1 + rank % workers)
     for step, (x, y) in enumerate(itertools.islice(batches, STEPS * accumulate), 1):
-        Pace.seconds = 1e-3 * (rank == (step > STEPS * accumulate // 2))
+        # Enough to stand out from the noise of a machine with fewer cores than ranks.
+        Pace.seconds = 5e-3 * (rank == (step > STEPS * accumulate // 2))
         last = step % accumulate == 0
         with contextlib.nullcontext() if last else model.no_sync():
             if route == "plain":
