@@ -69,7 +69,7 @@ def trainer(world, **options):
 def test_fit_ends_at_one_processs_weights(rank, world, padded, accumulate):
     learner = Learner(padded, accumulate)
     twin = copy.deepcopy(learner.net)
-    Pace.seconds = 1e-3 * rank
+    Pace.seconds = 5e-3 * rank
     fitter = trainer(world, accumulate_grad_batches=accumulate, num_sanity_val_steps=0)
     fitter.fit(learner)
     Pace.seconds = 0
