@@ -37,8 +37,8 @@ class Supply:
             return self._one_by_one(weights, private)
         remote = [d for d in dict.fromkeys(self._devices.values()) if d != self._home]
         frozen = self._worth_keeping(weights) if remote else ()
-        moving = tuple(sorted(set(range(len(weights))) - set(frozen))) if frozen else ()
-        parcel = Parcel.pack(weights.part(moving) if frozen or not remote else weights)
+        moving = tuple(sorted(set(range(len(weights))) - set(frozen))) if remote else ()
+        parcel = Parcel.pack(weights.part(moving))
         if frozen:
             self._renew(weights.part(frozen), remote)
         flats = dict(zip(remote, self._send(parcel.flats, remote), strict=True))
