@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from balancedp.batch.tree import tensors_in
-from balancedp.engine.compiling import never_compiled
-from balancedp.engine.direct import run_unsplit
-from balancedp.engine.engine import Engine
-from balancedp.engine.report import describe_call
-from balancedp.engine.scaling import loss_scaling
-from balancedp.engine.settings import LossCount, Settings, check_module, kept
-from balancedp.engine.verify import Verdict
+from balancedp.diagnostics.report import describe_call
+from balancedp.diagnostics.verify import Verdict
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
+from balancedp.replica.compiling import never_compiled
+from balancedp.request.scaling import loss_scaling
+from balancedp.request.settings import LossCount, Settings, check_module, kept
+from balancedp.runtime.direct import run_unsplit
+from balancedp.runtime.runtime import Runtime
 
 M = TypeVar("M", bound=nn.Module)
 _BYPASSED = ("scatter", "replicate", "parallel_apply", "gather")
@@ -94,7 +94,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
                 'accelerator, so the module runs where it is. For CPU workers, use "cpu" entries.',
             )
         elif len(settings.devices) == 1 and not settings.in_place:
-            module.to(settings.home)  # as stock does
+            module.to(settings.first_device)  # as stock does
 
     @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -167,13 +167,13 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
 
     def _configure(self, **changes: Any) -> None:
         options = {**vars(self).get("_options", {}), **{k: kept(v) for k, v in changes.items()}}
-        vars(self).update(_engine=Engine(Settings.check(self.module, options)), _options=options)
+        vars(self).update(_runtime=Runtime(Settings.check(self.module, options)), _options=options)
 
-    def _running(self) -> Engine:
-        if "_engine" not in vars(self):  # a copy starts afresh, on the machine where it is
+    def _running(self) -> Runtime:
+        if "_runtime" not in vars(self):  # a copy starts afresh, on the machine where it is
             self._configure()
-        engine: Engine = vars(self)["_engine"]
-        return engine
+        runtime: Runtime = vars(self)["_runtime"]
+        return runtime
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Whoever moves the module expects its memory back."""
@@ -182,7 +182,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         return self
 
     def _let_go(self) -> None:
-        if "_engine" in vars(self):
+        if "_runtime" in vars(self):
             self._running().let_go(self.module)
 
     def _check_not_bypassed(self) -> None:
@@ -202,7 +202,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
                 return [] if settings.in_place else ids
             output = settings.output_device
             return (
-                settings.home
+                settings.first_device
                 if name == "src_device_obj"
                 else output
                 if output == CPU
@@ -231,7 +231,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state.pop("_engine", None)
+        state.pop("_runtime", None)
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

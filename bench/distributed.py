@@ -29,6 +29,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from balancedp.distributed.splits import Splits
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -37,7 +38,6 @@ from balancedp import BalancedDistributedDataParallel
 from balancedp.cli.load import competing_load
 from balancedp.distributed.order import Order
 from balancedp.distributed.sampler import BalancedBatchSampler
-from balancedp.distributed.splits import Splits
 from balancedp.planning.plan import Grain
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 96, 48, 128, 256

@@ -29,16 +29,16 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torchvision.models.resnet import Bottleneck, ResNet, resnet50
-
-from balancedp import BalancedDataParallel
-from balancedp.batchnorm import pooling
 from balancedp.engine import fused
 from balancedp.engine.call import Call
 from balancedp.engine.engine import Engine
 from balancedp.engine.replica import Replica
 from balancedp.transport.parcel import Parcel
+from torch import nn
+from torchvision.models.resnet import Bottleneck, ResNet, resnet50
+
+from balancedp import BalancedDataParallel
+from balancedp.batchnorm import pooling
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import simgpu

@@ -21,10 +21,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from balancedp.engine.report import table
 from torch import Tensor, nn
 
 from balancedp import BalancedDataParallel
-from balancedp.engine.report import table
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import simgpu

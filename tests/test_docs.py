@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from balancedp import BalancedDataParallel, BalancedDistributedDataParallel
 from balancedp.cli import entry
-from balancedp.cli.profile.request import Request
+from balancedp.cli.profile.request import ProfileRequest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -308,7 +308,7 @@ def test_a_shell_snippet_parses_and_its_scripts_exist(snippet):
             if arguments.command == "profile":  # its parser leaves the values as text
                 if arguments.plot:
                     library("matplotlib")
-                Request.read(arguments)
+                ProfileRequest.read(arguments)
 
 
 def test_scripts_named_in_the_prose_exist():

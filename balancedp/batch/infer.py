@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp.batch.labels import LabelCounter, Origin
 from balancedp.batch.rules import Count, Join, Rule, Rules, for_output
-from balancedp.batch.tally import Origin, Tally
 from balancedp.batch.tree import Path, parts, walk
 
-Reduction = str | Mapping[Any, str]
+ReductionOption = str | Mapping[Any, str]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Trial:
 
     size: int
     value: Any
-    tally: Tally
+    counter: LabelCounter
     user_count: Callable[[Path], float | None]
 
 
@@ -36,18 +36,18 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().to_dense().to(dtype)
 
 
-class Inference:
+class RuleInference:
     """Compares the trials, output by output."""
 
     def __init__(
-        self, trials: Sequence[Trial], reduction: Reduction, dim: int, tolerance: float
+        self, trials: Sequence[Trial], reduction: ReductionOption, dim: int, tolerance: float
     ) -> None:
         self._trials, self._reduction = trials, reduction
         self._dim, self._tolerance = dim, tolerance
         self.rules: Rules = {}
         self._visit((), [trial.value for trial in trials])
 
-    def piece_weights(self, path: Path, values: Sequence[Tensor]) -> list[float] | None:
+    def piece_coefficients(self, path: Path, values: Sequence[Tensor]) -> list[float] | None:
         """What each piece counts for in a scalar; None if it was stated, or is no mean or sum."""
         rule = self.rules.get(path)
         if rule is None or for_output(self._reduction, path) in ("mean", "sum"):
@@ -72,7 +72,7 @@ class Inference:
         if count is Count.USER:
             return [trial.user_count(path) or 0.0 for trial in pieces]
         if count is Count.LABELS:
-            origins = [t.tally.origin(v) for t, v in zip(pieces, values, strict=False)]
+            origins = [t.counter.origin(v) for t, v in zip(pieces, values, strict=False)]
             return [float(o.labels[0].count) if o.labels else 0.0 for o in origins]
         return [trial.size for trial in pieces]
 
@@ -119,20 +119,22 @@ class Inference:
             return replace(rule, guards=frozenset())
         if self._trials[0].user_count(path) is not None:
             return Rule(Join.MEAN, count=Count.USER)
-        labels = self._trials[2].tally.origin(values[2]).labels
+        labels = self._trials[2].counter.origin(values[2]).labels
         return Rule(Join.MEAN, count=Count.LABELS if labels and labels[0].mean else Count.SAMPLES)
 
     def _scalar_rule(self, path: Path, values: list[Tensor]) -> Rule:
         first, second, union = wide = [_wide(value) for value in values]
-        origins = [trial.tally.origin(v) for trial, v in zip(self._trials, values, strict=True)]
+        origins = [trial.counter.origin(v) for trial, v in zip(self._trials, values, strict=True)]
         labels = origins[2].labels
         mixed = self._others_vary(origins)
         scale = max((float(v.norm()) for v in wide if v.isfinite().all()), default=0.0)
         has_user_count = self._trials[0].user_count(path) is not None
 
         def is_mean(count: Count) -> bool:
-            weights = self._counts(path, values, count)
-            terms = [v * (w / sum(weights)) for v, w in zip(wide, weights, strict=False) if w]
+            coefficients = self._counts(path, values, count)
+            terms = [
+                v * (w / sum(coefficients)) for v, w in zip(wide, coefficients, strict=False) if w
+            ]
             return bool(terms) and close(torch.stack(terms).sum(0), union, self._tolerance, scale)
 
         blank = not scale or not union.isfinite().all()

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from balancedp.batch.rules import Count, Join, Piece, Rule, Rules, SurpriseError, output_name
-from balancedp.batch.tally import nonzero
+from balancedp.batch.labels import nonzero
+from balancedp.batch.rules import Count, Join, OutputMismatchError, Piece, Rule, Rules, output_name
 from balancedp.batch.tree import Path, is_cache, parts, remake, tensors_in, with_tensors
 from balancedp.reduce import weighted_sum
 
@@ -48,7 +48,7 @@ class Joiner:
             }
             return remake(first, joined)
         if not self.as_stock:
-            raise SurpriseError(path)
+            raise OutputMismatchError(path)
         raise ValueError(
             f"{output_name(path)} differs between the pieces of the batch, and cannot be joined: "
             f"{', '.join(_describe(value) for value in values[:4])}. Return tensors, or a list "
@@ -65,11 +65,11 @@ class Joiner:
         if rule is not None and rule.settled and alike:
             try:
                 return self._scalar(path, values, rule)
-            except SurpriseError:
+            except OutputMismatchError:
                 if not self.as_stock:
                     raise
         elif not self.as_stock:
-            raise SurpriseError(path)
+            raise OutputMismatchError(path)
         fetched = self._fetch_alike(values)
         return fetched[0] if len(fetched) == self.entries == 1 else self._stack(path, fetched)
 
@@ -88,25 +88,25 @@ class Joiner:
         values = self._fetch_alike(values)
         if rule.join is Join.CONSTANT:
             if not all(torch.equal(value, values[0]) for value in values):
-                raise SurpriseError(path)
+                raise OutputMismatchError(path)
             return values[0] if self.entries == 1 else self._stack(path, values[:1] * self.entries)
         if rule.join is Join.ZERO:
             for piece, value in zip(self.pieces, values, strict=True):
                 if value.any():
-                    raise SurpriseError(path, piece)
+                    raise OutputMismatchError(path, piece)
         elif rule.join is not Join.SUM:
-            raise SurpriseError(path)
+            raise OutputMismatchError(path)
         if self.entries == 1:
             return _sum(values)
         groups: list[list[Tensor]] = [[] for _ in range(self.entries)]
         for piece, value in zip(self.pieces, values, strict=True):
-            groups[piece.place].append(value)
+            groups[piece.device_index].append(value)
         return self._stack(path, [_sum(g or [torch.zeros_like(values[0])]) for g in groups])
 
     def _mean(self, path: Path, values: list[Tensor], rule: Rule) -> Tensor:
         labels = self._labels(path) if rule.needs_labels else None
         if labels is not None and rule.guards and not self._in_proportion(labels, rule):
-            raise SurpriseError(path)
+            raise OutputMismatchError(path)
         if labels is not None and rule.count is Count.LABELS:
             counts, total = labels[:, 0], labels[:, 0].sum()
             pairs = zip(self._fetch_alike(values), counts == 0, strict=True)
@@ -114,10 +114,10 @@ class Joiner:
             # With no labels at all, one device gives NaN and gradients of 0.
             return weighted_sum(terms, counts / nonzero(total)) + (0 / total).to(terms[0].dtype)
         user = rule.count is Count.USER
-        weights = [p.user_counts[path] if user else p.size for p in self.pieces]
+        coefficients = [p.user_counts[path] if user else p.size for p in self.pieces]
         # An empty piece stays out of the graph, where its NaN would spread.
-        kept = [k for k, weight in enumerate(weights) if weight]
-        shares = [weights[k] / sum(weights) for k in kept] or [1.0]
+        kept = [k for k, coefficient in enumerate(coefficients) if coefficient]
+        shares = [coefficients[k] / sum(coefficients) for k in kept] or [1.0]
         terms = self._fetch_alike([values[k] for k in kept or [0]])
         terms = [t if t.is_floating_point() or t.is_complex() else t.float() for t in terms]
         return weighted_sum(terms, shares)
@@ -126,7 +126,7 @@ class Joiner:
         """The counts, with a row for each piece and a column for each loss over labels."""
         rows = [piece.labels.get(path, []) for piece in self.pieces]
         if not rows[0] or any(len(row) != len(rows[0]) for row in rows):
-            raise SurpriseError(path)
+            raise OutputMismatchError(path)
         return torch.stack(self.fetch([torch.stack(row) for row in rows]))
 
     def _in_proportion(self, labels: Tensor, rule: Rule) -> bool:

@@ -28,7 +28,7 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Reading:
+class BatchLayout:
     """What a call's arguments turned out to be."""
 
     size: int
@@ -37,7 +37,7 @@ class Reading:
     doubt: str | None = None  # why the call must be split as nn.DataParallel splits it
 
 
-class Reader:
+class BatchParser:
     """Remembers the roles of earlier calls, so that a short last batch is not misread."""
 
     def __init__(self, devices: int, dim: int) -> None:
@@ -46,7 +46,7 @@ class Reader:
 
     def read(
         self, names: Sequence[str], leaves: Sequence[Any], stated: Mapping[int, Stated]
-    ) -> Reading:
+    ) -> BatchLayout:
         """`stated` has what `batch_dims` says of the leaves, by position."""
         roles = [Role(Kind.SHARED)] * len(leaves)
         lengths: dict[int, int] = {}
@@ -65,7 +65,7 @@ class Reader:
                         f"to share it) in batch_dims={{{names[k]!r}: ...}}."
                     )
         if not lengths:
-            return Reading(0, tuple(roles))
+            return BatchLayout(0, tuple(roles))
 
         first = self._set_aside(names, leaves, roles, lengths, set(stated))
         items = [k for k in lengths if roles[k].kind is Kind.ITEMS]
@@ -96,7 +96,7 @@ class Reader:
                     self._known[names[k]] = roles[k], leaf.shape
         unsure = any(role.kind is Kind.PARTS or role.rows > 1 for role in roles)
         equal = size == self._devices and unsure and not stated and names[first] not in self._known
-        return Reading(size, tuple(roles), equal, doubt)
+        return BatchLayout(size, tuple(roles), equal, doubt)
 
     def _set_aside(
         self,

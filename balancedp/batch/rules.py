@@ -57,16 +57,16 @@ Rules = dict[Path, Rule]
 class Piece:
     """What one pass returned."""
 
-    place: int  # in the device list
+    device_index: int  # in the device list
     start: int
     size: int
     value: Any
     labels: dict[Path, list[Tensor]] = field(default_factory=dict)
     user_counts: dict[Path, float] = field(default_factory=dict)
-    foreign: bool = False  # loss_fn used a trainable tensor that is no part of a replica
+    external: bool = False  # loss_fn used a trainable tensor that is no part of a replica
 
 
-class SurpriseError(Exception):
+class OutputMismatchError(Exception):
     """The pieces' results contradict the rules. `piece` is the one that shows it, if one does."""
 
     def __init__(self, path: Path, piece: Piece | None = None) -> None:

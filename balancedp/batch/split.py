@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from balancedp.batch.roles import Kind, Reader, Reading, Role, Stated
+from balancedp.batch.roles import BatchLayout, BatchParser, Kind, Role, Stated
 from balancedp.batch.traits import trait
 from balancedp.batch.tree import Path, dotted, is_cache, parts, tensors_in, transform, walk
 
@@ -47,9 +47,9 @@ class Batch:
         self.paths = [path for path, _ in found]
         self.leaves: Leaves = [leaf for _, leaf in found]
         self.names = [self._spelled(dotted(path)) for path in self.paths]
-        self.reading = Reading(0, (Role(Kind.SHARED),) * len(found))
+        self.layout = BatchLayout(0, (Role(Kind.SHARED),) * len(found))
 
-    def read(self, reader: Reader) -> None:
+    def read(self, parser: BatchParser) -> None:
         """Finds the batch in the arguments. Until then everything counts as shared."""
         stated: dict[int, Stated] = {}
         for k, name in enumerate(self.names if self._batch_dims else ()):
@@ -59,15 +59,15 @@ class Batch:
         for k, (name, leaf) in enumerate(zip(self.names, self.leaves, strict=True)):
             if k not in stated:
                 _refuse_uncuttable(name, leaf)
-        self.reading = reader.read(self.names, self.leaves, stated)
+        self.layout = parser.read(self.names, self.leaves, stated)
 
     @property
     def size(self) -> int:
-        return self.reading.size
+        return self.layout.size
 
     @property
     def divisible(self) -> bool:
-        return any(role.kind in (Kind.CUT, Kind.ITEMS) for role in self.reading.roles)
+        return any(role.kind in (Kind.CUT, Kind.ITEMS) for role in self.layout.roles)
 
     def looks_empty(self) -> bool:
         """Where no samples were found: whether that is because there are none."""
@@ -76,7 +76,7 @@ class Batch:
 
     def signature(self) -> Hashable:
         """What must stay the same for the module's results to keep their meaning."""
-        entries = zip(self.paths, self.names, self.leaves, self.reading.roles, strict=True)
+        entries = zip(self.paths, self.names, self.leaves, self.layout.roles, strict=True)
         found = {
             name: (role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
             if isinstance(leaf, Tensor)
@@ -91,12 +91,12 @@ class Batch:
         """The elements that a sample has in each argument that is cut."""
         return tuple(
             max(1.0, sum(t.numel() for t in tensors_in(leaf)) / max(self.size, 1))
-            for leaf, role in zip(self.leaves, self.reading.roles, strict=True)
+            for leaf, role in zip(self.leaves, self.layout.roles, strict=True)
             if role.kind in (Kind.CUT, Kind.ITEMS)
         )
 
     def sample_bytes(self) -> float:
-        pairs = zip(self.leaves, self.reading.roles, strict=True)
+        pairs = zip(self.leaves, self.layout.roles, strict=True)
         cut = [leaf for leaf, role in pairs if role.kind in (Kind.CUT, Kind.ITEMS)]
         return sum(math.prod(t.shape) * t.itemsize for t in tensors_in(cut)) / max(self.size, 1)
 
@@ -126,19 +126,19 @@ class Batch:
             leaf.narrow(role.dim, device * role.rows, role.rows)
             if role.kind is Kind.PARTS
             else _cut(leaf, role, start, size)
-            for leaf, role in zip(self.leaves, self.reading.roles, strict=True)
+            for leaf, role in zip(self.leaves, self.layout.roles, strict=True)
         ]
 
     def piece(self, shard: Leaves, start: int, size: int) -> Leaves:
         """Some of a shard's samples, counted from the shard's start."""
-        roles = self.reading.roles
+        roles = self.layout.roles
         return [_cut(leaf, role, start, size) for leaf, role in zip(shard, roles, strict=True)]
 
     def select(self, spans: Sequence[Span], only: str | None = None) -> Leaves:
         """These samples as one piece. With `only`, the other arguments' leaves are None."""
         columns = zip(*(self.shard(0, *span) for span in spans), strict=True)
         picked: Leaves = []
-        for path, column, role in zip(self.paths, columns, self.reading.roles, strict=True):
+        for path, column, role in zip(self.paths, columns, self.layout.roles, strict=True):
             if only not in (None, path[0]):
                 picked.append(None)
             elif role.kind is Kind.CUT:

@@ -34,20 +34,18 @@ def _contents(cell: Any) -> Any:
         return None
 
 
-class Blur:
+class StringFilter:
     """Tells a string that names a mode from one that is data, by how many values it takes."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[int, ...], set[str]] = {}
 
-    def apply(self, traits: Hashable, place: tuple[int, ...] = ()) -> Hashable:
+    def apply(self, traits: Hashable, path: tuple[int, ...] = ()) -> Hashable:
         if type(traits) is tuple:
-            return tuple(
-                self.apply(each, (*place, len(traits), k)) for k, each in enumerate(traits)
-            )
+            return tuple(self.apply(each, (*path, len(traits), k)) for k, each in enumerate(traits))
         if not isinstance(traits, str):
             return traits
-        seen = self._seen.setdefault(place, set())
+        seen = self._seen.setdefault(path, set())
         if len(seen) < _MOST_MODES:
             seen.add(traits)
         return traits if traits in seen else str

@@ -69,8 +69,8 @@ def remake(template: Any, contents: dict[Any, Any]) -> Any:
         return record
     if is_cache(template):
         record, tensors = copy.copy(template), tensors_in(contents)
-        places = [name for name, item in vars(record).items() if isinstance(item, torch.device)]
-        vars(record).update(contents, **{name: t.device for name in places for t in tensors[-1:]})
+        devices = [name for name, item in vars(record).items() if isinstance(item, torch.device)]
+        vars(record).update(contents, **{name: t.device for name in devices for t in tensors[-1:]})
         return record
     return kind(list(contents.values()))
 

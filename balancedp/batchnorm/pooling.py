@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from balancedp.transport.buckets import untracked
-from balancedp.transport.copies import send
+from balancedp.comm.buckets import untracked
+from balancedp.comm.copies import send
 
 _Key = tuple[int, int]  # a layer's position among the modules, and which of its calls this is
 _Seen = dict[_Key, tuple[int, Tensor, Tensor]]  # values in each channel, means and variances
@@ -51,7 +51,7 @@ def tracking(modules: Sequence[nn.Module]) -> list[int]:
     return [k for k, layer in layers if layer.training and layer.track_running_stats]
 
 
-class Statistics:
+class BatchNormStats:
     """What the BatchNorm layers saw of one piece, or of several."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Statistics:
                 flat = torch.cat(means + variances).view(2, -1)
             self._parts.append(_Moments(widths, dict(zip(seen, counts, strict=True)), flat))
 
-    def absorb(self, other: "Statistics", device: torch.device) -> None:
+    def absorb(self, other: "BatchNormStats", device: torch.device) -> None:
         """Adds `other`'s samples. The result is on `device`, where this one's is."""
         moved = [_Moments(p.widths, p.counts, send(p.flat, device)) for p in other._parts]
         parts = self._parts + moved

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from balancedp.batchnorm.interception import BatchNormMode, NormCall
+from balancedp.comm.copies import send
 from balancedp.hardware.timer import Timer
 from balancedp.reduce import weighted_sum
-from balancedp.transport.copies import send
 
 _Offer = tuple[int | None, int, Tensor]  # the layer, its values for each channel, their moments
 
 
-class AbandonedError(RuntimeError):
+class BarrierAbandonedError(RuntimeError):
     """Another replica did not come to this layer. If that one failed, its error says why."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ def in_checkpoint() -> bool:
     return not torch._C._is_fwd_grad_enabled()  # as in the reentrant kind's forward
 
 
-class Meeting:
+class SyncBatchNormBarrier:
     """One forward pass of several replicas."""
 
     def __init__(self, replicas: int) -> None:
@@ -56,7 +56,7 @@ class Meeting:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def attend(self, place: int, tensors: Sequence[Tensor], busy: Timer) -> Iterator[None]:
+    def attend(self, device_index: int, tensors: Sequence[Tensor], busy: Timer) -> Iterator[None]:
         """`tensors` are the replica's, in the same order in each; they identify the layers."""
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
         recorded = torch.is_grad_enabled()
@@ -71,7 +71,7 @@ class Meeting:
             layer = positions.get(id(call.running_mean), positions.get(id(call.weight)))
             offer = layer, call.count, call.moments()
             busy.stop()  # waiting for slower devices is not this one's work
-            offers = self._exchange(place, offer)
+            offers = self._exchange(device_index, offer)
             moments = [send(each[2], call.input.device) for each in offers]
             busy.start()
             return _combine(call, [each[1] for each in offers], moments)
@@ -79,17 +79,17 @@ class Meeting:
         with BatchNormMode(moments_for):
             yield
 
-    def _exchange(self, place: int, offer: _Offer) -> list[_Offer]:
+    def _exchange(self, device_index: int, offer: _Offer) -> list[_Offer]:
         with self._changed:
             offers = self._offers
-            offers[place] = offer
+            offers[device_index] = offer
             if len(offers) == self._replicas:
                 self._offers = {}
                 self._changed.notify_all()
             self._changed.wait_for(lambda: len(offers) == self._replicas or self._left)
         layers = {(layer, moments.shape) for layer, _, moments in list(offers.values())}
         if len(offers) < self._replicas or len(layers) > 1:
-            raise AbandonedError
+            raise BarrierAbandonedError
         return [offers[key] for key in sorted(offers)]
 
 

@@ -5,57 +5,57 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from balancedp.batch.rules import Count, Join, for_output
-from balancedp.distributed.account import Account
 from balancedp.distributed.channel import Channel
-from balancedp.engine.findings import Findings
-from balancedp.engine.task import Task
+from balancedp.distributed.rank_report import RankReport
+from balancedp.probe.result import ProbeResult
+from balancedp.request.request import Request
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Agreement:
     """What every rank runs the call again with."""
 
-    now: Findings
-    lasting: Findings
-    opaque: str | None = None
+    now: ProbeResult
+    lasting: ProbeResult
+    unprobed: str | None = None
 
 
 def agree(
-    task: Task, channel: Channel, accounts: Sequence[Account], own: Findings
-) -> Verdict | None:
+    request: Request, channel: Channel, reports: Sequence[RankReport], own: ProbeResult
+) -> Agreement | None:
     """None if they agree already. Every rank comes to the same answer."""
-    working = [account for account in accounts if account.size]
+    working = [report for report in reports if report.size]
     if not working:
         raise ValueError("every rank's batch is empty. Skip such a batch, on all ranks.")
-    if all(account.assumed for account in working):
+    if all(report.assumed for report in working):
         return None
-    if opaque := next((account.opaque for account in working if account.opaque), None):
-        return Verdict(own, own, opaque)
-    if len({account.assumed for account in working}) > 1 or any(
-        account.recipe != working[0].recipe for account in working
+    if unprobed := next((report.unprobed for report in working if report.unprobed), None):
+        return Agreement(own, own, unprobed)
+    if len({report.assumed for report in working}) > 1 or any(
+        report.spec != working[0].spec for report in working
     ):
-        everyone = zip(accounts, channel.exchange("comparing its probes", own), strict=True)
+        everyone = zip(reports, channel.exchange("comparing its probes", own), strict=True)
         ranked = sorted((pair for pair in everyone if pair[0].size), key=lambda p: p[0].size)
-        merged = functools.reduce(Findings.with_those_of, (findings for _, findings in ranked))
+        merged = functools.reduce(ProbeResult.with_those_of, (probed for _, probed in ranked))
         merged = replace(merged, calls=own.calls, probes=own.probes)
-        return Verdict(merged, merged)
-    if _may_couple_unseen(task, working):
-        return Verdict(replace(own, gather="no rank has had two samples to probe with"), own)
+        return Agreement(merged, merged)
+    if _may_couple_unseen(request, working):
+        return Agreement(replace(own, gather="no rank has had two samples to probe with"), own)
     return None
 
 
-def _may_couple_unseen(task: Task, working: Sequence[Account]) -> bool:
+def _may_couple_unseen(request: Request, working: Sequence[RankReport]) -> bool:
     """On copies of one sample, Dice looks like a mean."""
-    recipe, settings = working[0].recipe, task.settings
+    spec, settings = working[0].spec, request.settings
     alone = all(each.probed < 2 and each.size < 2 * settings.multiple_of for each in working)
     return (
         alone
         and len(working) > 1
-        and recipe.loss_inside
+        and spec.loss_inside
         and any(
             rule.count is Count.SAMPLES
             and rule.join is not Join.CONSTANT
             and for_output(settings.reduction, path) not in ("mean", "sum")
-            for path, rule in recipe.rules.items()
+            for path, rule in spec.rules.items()
         )
     )

@@ -47,7 +47,7 @@ class Channel:
         self.unfinished = weakref.WeakSet[object]()  # whoever may exchange after the next backward
 
     @contextlib.contextmanager
-    def duty(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """The others wait for an exchange in here, so an error before it is sent in its place."""
         outer, self._owed = self._owed, True
         try:
@@ -59,8 +59,8 @@ class Channel:
         finally:
             self._owed = outer
 
-    def promise(self) -> None:
-        """Within a `duty`: another exchange is to follow."""
+    def expect_exchange(self) -> None:
+        """Within a `sharing_errors`: another exchange is to follow."""
         self._owed = True
 
     def post(self, topic: str, message: Any) -> None:
@@ -74,20 +74,20 @@ class Channel:
 
         `topic` completes the sentence "This rank is ...".
         """
-        letters = self._gather((topic, None, message))
-        for rank, (_, failure, _) in enumerate(letters):
+        envelopes = self._gather((topic, None, message))
+        for rank, (_, failure, _) in enumerate(envelopes):
             if failure is not None:
                 memory, text = failure
                 kind = torch.OutOfMemoryError if memory else RuntimeError
                 raise kind(f"rank {rank} failed, so every rank gives up this step. {text}")
-        for rank, (other, _, _) in enumerate(letters):
-            if other != letters[0][0]:
+        for rank, (other, _, _) in enumerate(envelopes):
+            if other != envelopes[0][0]:
                 raise RuntimeError(
-                    f"the ranks are out of step: rank 0 is {letters[0][0]}, while rank {rank} is "
+                    f"the ranks are out of step: rank 0 is {envelopes[0][0]}, while rank {rank} is "
                     f"{other}. Every rank must make the same calls in the same order. For a call "
                     "on one rank alone, use model.module."
                 )
-        return [each for _, _, each in letters]
+        return [each for _, _, each in envelopes]
 
     def check_alike(self, topic: str, values: Mapping[str, Any], fix: str) -> None:
         everyone = self.exchange(topic, values)
@@ -123,8 +123,8 @@ class Channel:
             )
             raise RuntimeError(self._lost) from error
 
-    def _gather(self, letter: Any) -> list[Any]:
-        data, posted, self._posted = _encode(letter), self._posted, None
+    def _gather(self, envelope: Any) -> list[Any]:
+        data, posted, self._posted = _encode(envelope), self._posted, None
         if posted is not None and posted[0] != data:
             self._lost = self._lost or _TOO_LATE
         if self._lost is not None:
@@ -165,9 +165,9 @@ class _Round:
         return [row.data for row in self._table]
 
 
-def _encode(letter: Any) -> bytes:
+def _encode(envelope: Any) -> bytes:
     stream = io.BytesIO()
-    _Pickler(stream).dump(letter)
+    _Pickler(stream).dump(envelope)
     return stream.tell().to_bytes(_HEADER, "little") + stream.getvalue()
 
 

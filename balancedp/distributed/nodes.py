@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balancedp.batch.tally import nonzero
-from balancedp.reduce.gradients import Gradients
+from balancedp.batch.labels import nonzero
+from balancedp.comm.gradients import Gradients
 
 
 @dataclass

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from balancedp.distributed.channel import Channel
-from balancedp.engine.settings import Settings
-from balancedp.planning.plan import Grain
+from balancedp.planning.plan import Granularity
+from balancedp.request.settings import Settings
 
 
 def check(module: nn.Module, options: Mapping[str, Any], ranks: int) -> Settings:
@@ -44,18 +44,18 @@ def check_alike(settings: Settings, channel: Channel) -> None:
     channel.check_alike("making a wrapper", own, "Pass the same on every rank.")
 
 
-def grain_of(module: nn.Module, settings: Settings) -> Grain:
+def granularity_of(module: nn.Module, settings: Settings) -> Granularity:
     """BatchNorm cannot train on one sample."""
     layers = [m for m in module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     pairs = any(not isinstance(layer, nn.SyncBatchNorm) for layer in layers)
-    return Grain(settings.multiple_of, 2 if pairs else 1)
+    return Granularity(settings.multiple_of, 2 if pairs else 1)
 
 
 def is_synchronised(module: nn.Module) -> bool:
     return any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
 
 
-def why_opaque(ddp: DistributedDataParallel, settings: Settings) -> str | None:
+def why_unprobed(ddp: DistributedDataParallel, settings: Settings) -> str | None:
     """Why throwaway replicas cannot stand in for the module."""
     if is_synchronised(ddp.module):
         return "it has SyncBatchNorm"

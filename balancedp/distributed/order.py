@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from balancedp.engine.settings import integer
+from balancedp.request.settings import integer
 
 _VERSION = 1  # of the stored state
 
 
 @dataclass(frozen=True)
-class Order:
+class EpochOrder:
     dataset_length: int
     global_batch_size: int
     shuffle: bool

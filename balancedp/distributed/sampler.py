@@ -7,10 +7,10 @@ from typing import Any, Self
 from torch.utils.data import Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from balancedp.distributed.order import Order
-from balancedp.distributed.splits import Splits
-from balancedp.distributed.sweep import Sweep
-from balancedp.engine.settings import integer
+from balancedp.distributed.cursor import EpochCursor
+from balancedp.distributed.order import EpochOrder
+from balancedp.distributed.shares import RankShares
+from balancedp.request.settings import integer
 
 _DEEPEST = 12  # frames between a DataLoader and its sampler
 
@@ -18,14 +18,14 @@ _DEEPEST = 12  # frames between a DataLoader and its sampler
 class BalancedBatchSampler(Sampler[list[int]]):
     """This rank's part of each global batch. `model.batch_sampler` makes one."""
 
-    def __init__(self, order: Order, splits: Splits) -> None:
-        self._order, self._splits = order, splits
+    def __init__(self, order: EpochOrder, rank_shares: RankShares) -> None:
+        self._order, self._rank_shares = order, rank_shares
         self._epoch = self._resume_at = 0
-        self._sweep: Sweep | None = None  # the latest to have begun
-        self._in_sweep = False  # whether state_dict describes that sweep, or the next
+        self._cursor: EpochCursor | None = None  # the latest to have begun
+        self._in_epoch = False  # whether state_dict describes that sweep, or the next
 
     def __iter__(self) -> Iterator[list[int]]:
-        return _Cursor(self)
+        return _Iterator(self)
 
     def __len__(self) -> int:
         """The batches in a whole epoch, on every rank."""
@@ -38,8 +38,8 @@ class BalancedBatchSampler(Sampler[list[int]]):
     @property
     def stand_in(self) -> bool:
         """Whether the batch in hand only stands in for an empty shard. Leave it out of metrics."""
-        issue = self._sweep and self._sweep.current
-        return bool(issue and issue.stand_ins and not issue.sizes[self._splits.rank])
+        batch = self._cursor and self._cursor.current
+        return bool(batch and batch.stand_ins and not batch.sizes[self._rank_shares.rank])
 
     @property
     def sampler(self) -> Self:
@@ -49,52 +49,52 @@ class BalancedBatchSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass. For the epoch of a loaded state, it still resumes."""
         if integer("epoch", epoch, least=0) != self._epoch:
-            self._epoch, self._resume_at, self._in_sweep = int(epoch), 0, False
+            self._epoch, self._resume_at, self._in_epoch = int(epoch), 0, False
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop has received; the same on every rank."""
-        position = self._sweep.reached if self._sweep and self._in_sweep else self._resume_at
+        position = self._cursor.reached if self._cursor and self._in_epoch else self._resume_at
         return self._order.state(self._epoch, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass starts from that place, on any number of ranks."""
         self._epoch, self._resume_at = self._order.read(state)
-        self._in_sweep = False
+        self._in_epoch = False
 
-    def _begin(self) -> Sweep:
-        self._sweep = Sweep(self._order, self._splits, self._epoch, self._resume_at)
-        self._resume_at, self._in_sweep = 0, True
-        return self._sweep
+    def _begin(self) -> EpochCursor:
+        self._cursor = EpochCursor(self._order, self._rank_shares, self._epoch, self._resume_at)
+        self._resume_at, self._in_epoch = 0, True
+        return self._cursor
 
 
-class _Cursor:
+class _Iterator:
     """It begins with its first batch, since a DataLoader makes iterators that it never uses."""
 
     def __init__(self, sampler: BalancedBatchSampler) -> None:
         self._sampler = sampler
-        self._sweep: Sweep | None = None
+        self._cursor: EpochCursor | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> list[int]:
         loading, ahead = _puller()
-        with self._sampler._splits.lock:
-            self._sweep = self._sweep or self._sampler._begin()
-            shard = self._sweep.pull(loading=loading, ahead=ahead)
+        with self._sampler._rank_shares.lock:
+            self._cursor = self._cursor or self._sampler._begin()
+            shard = self._cursor.pull(loading=loading, ahead=ahead)
         if shard is None:
             raise StopIteration
         return shard
 
     def __del__(self) -> None:
-        if self._sweep is not None:
-            self._sweep.abandoned = True
+        if self._cursor is not None:
+            self._cursor.abandoned = True
 
     def state_dict(self) -> dict[str, Any]:
         """For torchdata's StatefulDataLoader, which makes up for its prefetching itself."""
-        sampler, sweep = self._sampler, self._sweep
-        place = (sweep.epoch, sweep.issued) if sweep else (sampler.epoch, sampler._resume_at)
-        return sampler._order.state(*place)
+        sampler, cursor = self._sampler, self._cursor
+        position = (cursor.epoch, cursor.issued) if cursor else (sampler.epoch, sampler._resume_at)
+        return sampler._order.state(*position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sampler.load_state_dict(state)

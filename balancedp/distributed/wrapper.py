@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from balancedp.distributed import options
+from balancedp.distributed.backward import BackwardMonitor
 from balancedp.distributed.channel import channel_of
-from balancedp.distributed.engine import RankEngine, Scale
-from balancedp.distributed.order import Order
-from balancedp.distributed.reduction import Reduction
+from balancedp.distributed.coordinator import SamplerCoordinator
+from balancedp.distributed.group_state import RankGroupState
+from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.report import describe_ranks
-from balancedp.distributed.roster import Roster
+from balancedp.distributed.runtime import RankRuntime, Scale
 from balancedp.distributed.sampler import BalancedBatchSampler
-from balancedp.distributed.splits import Splits
-from balancedp.distributed.team import Team
-from balancedp.engine.compiling import never_compiled
-from balancedp.engine.sandbox import refuse_in_probe
-from balancedp.engine.scaling import loss_scaling
-from balancedp.engine.settings import LossCount, check_module, kept
+from balancedp.distributed.shares import RankShares
 from balancedp.planning.plan import Plan
+from balancedp.probe.sandbox import refuse_in_probe
+from balancedp.replica.compiling import never_compiled
+from balancedp.request.scaling import loss_scaling
+from balancedp.request.settings import LossCount, check_module, kept
 
 
 class BalancedDistributedDataParallel(DistributedDataParallel):
@@ -37,7 +37,7 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
     A list has an entry for each rank.
     """
 
-    _opaque: str | None = None  # for a subclass whose module must not be probed
+    _unprobed: str | None = None  # for a subclass whose module must not be probed
     _scale: Scale | None = None  # carries forward_backward's request through the hooks
 
     def __init__(
@@ -69,20 +69,22 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
         options.refuse_other_reducers(self)
         self._options = given
         channel = channel_of(self.process_group, self.device)
-        with channel.duty():
+        with channel.sharing_errors():
             options.check_alike(options.check(module, given, channel.size), channel)
-        team = self._running().team
+        group = self._running().group
         if kwargs.get("init_sync", True):
-            team.reduction.broadcast_loss()
+            group.reduction.broadcast_loss()
 
     @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """This rank's outputs or, with `loss_fn` and `target=`, the loss of the global batch."""
-        team, together = self._running().team, not self._is_local(kwargs)
+        group, together = self._running().group, not self._is_local(kwargs)
         if together:
             refuse_in_probe()
-            team.reduction.check_last()
-        with team.channel.duty() if together and not self._is_nested() else nullcontext():
+            group.reduction.check_last()
+        with (
+            group.channel.sharing_errors() if together and not self._is_nested() else nullcontext()
+        ):
             return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     @never_compiled
@@ -115,15 +117,15 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
         drop_last: bool = False,
     ) -> BalancedBatchSampler:
         """For a DataLoader's `batch_sampler`. Every rank calls this with the whole dataset."""
-        team = self._running().team
-        with team.channel.duty():
-            order = Order.check(dataset, global_batch_size, shuffle, seed, drop_last)
-            return team.roster.enrol(order, team.channel)
+        group = self._running().group
+        with group.channel.sharing_errors():
+            order = EpochOrder.check(dataset, global_batch_size, shuffle, seed, drop_last)
+            return group.coordinator.new_sampler(order, group.channel)
 
     @property
     def plan(self) -> Plan | None:
         """How the last global batch was divided, by rank; None before the first."""
-        return self._running().team.plan
+        return self._running().group.plan
 
     def report(self) -> str:
         """Each rank's share, speed and idle time, and the reasons. One rank may call it alone."""
@@ -137,20 +139,20 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
         )
 
     def _run_ddp_forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        engine, nested = self._running(), self._is_nested()
+        runtime, nested = self._running(), self._is_nested()
         outer = DistributedDataParallel._active_ddp_module
         try:
             with self._inside_ddp_forward():
                 if nested:
-                    return engine.run_nested(self.module, args, kwargs)
+                    return runtime.run_nested(self.module, args, kwargs)
                 if self._is_local(kwargs):
-                    return engine.run_alone(self.module, args, kwargs)
-                return engine.run_together(self.module, args, kwargs, self._scale)
+                    return runtime.run_alone(self.module, args, kwargs)
+                return runtime.run_together(self.module, args, kwargs, self._scale)
         finally:
             DistributedDataParallel._active_ddp_module = outer  # torch 2.11 leaves None
 
     def _sync_buffers(self) -> None:
-        with self._running().team.channel.collective():
+        with self._running().group.channel.collective():
             super()._sync_buffers()  # type: ignore[no-untyped-call]
 
     def _is_local(self, kwargs: Mapping[str, Any]) -> bool:
@@ -162,26 +164,28 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
             DistributedDataParallel._active_ddp_module, BalancedDistributedDataParallel
         )
 
-    def _running(self) -> RankEngine:
-        if "_engine" not in vars(self):  # a copy starts afresh
+    def _running(self) -> RankRuntime:
+        if "_runtime" not in vars(self):  # a copy starts afresh
             channel = channel_of(self.process_group, self.device)
             everyones = options.check(self.module, self._options, channel.size)
             settings = options.narrowed(everyones, self, channel.rank)
-            grain = options.grain_of(self.module, settings)
-            team = Team(
+            granularity = options.granularity_of(self.module, settings)
+            group = RankGroupState(
                 channel,
-                Roster(Splits(channel.rank, channel.size, everyones.shares, grain)),
-                Reduction(self, channel, settings.loss_fn),
-                self._opaque or options.why_opaque(self, settings),
+                SamplerCoordinator(
+                    RankShares(channel.rank, channel.size, everyones.shares, granularity)
+                ),
+                BackwardMonitor(self, channel, settings.loss_fn),
+                self._unprobed or options.why_unprobed(self, settings),
                 options.is_synchronised(self.module),
             )
-            self._engine = RankEngine(settings, team)
-        return self._engine
+            self._runtime = RankRuntime(settings, group)
+        return self._runtime
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        if "_engine" in vars(self):
-            self._engine.let_go(self.module)
+        if "_runtime" in vars(self):
+            self._runtime.let_go(self.module)
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -204,5 +208,5 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state.pop("_engine", None)
+        state.pop("_runtime", None)
         return state

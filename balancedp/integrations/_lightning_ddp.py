@@ -51,8 +51,8 @@ class BalancedDDPStrategy(DDPStrategy):
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
         """`self.log(sync_dist=True)` waits here for the slowest rank."""
-        team = self.wrapper and self.wrapper._running().team
-        with team.waiting() if team else contextlib.nullcontext():
+        group = self.wrapper and self.wrapper._running().group
+        with group.waiting() if group else contextlib.nullcontext():
             return super().reduce(*args, **kwargs)
 
     def _setup_model(self, model: nn.Module) -> BalancedDistributedDataParallel:
@@ -69,4 +69,4 @@ class BalancedDDPStrategy(DDPStrategy):
 
 
 class _Unprobed(BalancedDistributedDataParallel):
-    _opaque = "training_step logs, and Lightning lets it run only once"
+    _unprobed = "training_step logs, and Lightning lets it run only once"

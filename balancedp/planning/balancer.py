@@ -7,7 +7,7 @@ import numpy as np
 
 from balancedp.planning.costs import Costs, Team, team_of
 from balancedp.planning.history import History, Timing
-from balancedp.planning.plan import Grain, Sizes
+from balancedp.planning.plan import Granularity, Sizes
 
 _LEAST_GAIN = 0.015  # of a step: each new shape costs autotuning, compilation and allocation
 _TEAM_GAIN = 0.04  # of a step, to change which devices take part
@@ -34,8 +34,8 @@ class Balancer:
         self._history = History(self._everyone, self._costs, patient=keep_all)
         self._others: dict[Team, Costs] = {}
         self._former: tuple[Costs, int, Sizes] | None = None  # before the last move
-        self._splits: dict[tuple[int, Grain], Sizes] = {}
-        self._grain = Grain()
+        self._rank_shares: dict[tuple[int, Granularity], Sizes] = {}
+        self._granularity = Granularity()
         self._use_all = True  # until measured, no member of the team is left out
         self._warm_up = _WarmUp()
         self._strays = 0
@@ -56,12 +56,12 @@ class Balancer:
     def speeds(self) -> list[float]:
         """Each device's speed relative to the fastest, on its share of a typical batch."""
         costs = self._history.costs
-        sizes = np.maximum(costs.split(self._everyone, self.typical_total, Grain()), 1)
-        per_sample = costs.per_sample * (1 + costs.knee / sizes)
+        sizes = np.maximum(costs.split(self._everyone, self.typical_total, Granularity()), 1)
+        per_sample = costs.per_sample * (1 + costs.fixed_cost / sizes)
         return list((per_sample.min() / per_sample).tolist())
 
-    def sizes(self, total: int, grain: Grain, scale: float = 1.0) -> Sizes:
-        self._grain = grain
+    def sizes(self, total: int, granularity: Granularity, scale: float = 1.0) -> Sizes:
+        self._granularity = granularity
         if self.team != self._everyone and total * scale > 2 * self._largest_work:
             self._try(self._everyone)  # what did not pay for a small batch may for this one
         self._largest_work = max(self._largest_work, total * scale)
@@ -92,13 +92,13 @@ class Balancer:
             self._consider_trial(timing, now=any(changes) and self.team != self._everyone)
 
     def _split(self, total: int) -> Sizes:
-        key = total, self._grain
-        if key not in self._splits:
-            if len(self._splits) > 1024:
-                self._splits.clear()
+        key = total, self._granularity
+        if key not in self._rank_shares:
+            if len(self._rank_shares) > 1024:
+                self._rank_shares.clear()
             use_all = self._use_all or self._keep_all
-            self._splits[key] = self._costs.split(self.team, *key, use_all=use_all)
-        return self._splits[key]
+            self._rank_shares[key] = self._costs.split(self.team, *key, use_all=use_all)
+        return self._rank_shares[key]
 
     def _follow_stray(self, timing: Timing) -> bool:
         """Batches too small for the team: ignores one, but takes a second as the new normal."""
@@ -107,7 +107,7 @@ class Balancer:
         self._strays += 1
         if self._strays < 2:
             return False
-        trial = self._costs.split(self.team, sum(timing.sizes), self._grain, use_all=True)
+        trial = self._costs.split(self.team, sum(timing.sizes), self._granularity, use_all=True)
         self._space_trials(*(self._costs.step_time(s, timing.scale) for s in (trial, timing.sizes)))
         self._join(team_of(timing.sizes), self._costs)
         self._largest_work = sum(timing.sizes) * timing.scale * 0.75
@@ -124,20 +124,24 @@ class Balancer:
         goal = spent * (1 - _LEAST_GAIN) / (1 + doubt * (2 if len(history) < 8 else 4))
         if self._use_all and len(history) >= 2:
             self._use_all = False
-            self._splits = {(total, self._grain): now}
+            self._rank_shares = {(total, self._granularity): now}
         if self._former is not None and self._former[1] == total and len(history) >= 3:
             # A burst of load may have caused the last move, and the old sizes cost no warm-up.
             former, _, sizes = self._former
             if costs.step_time(sizes, scale) * (1 + doubt / 2) < spent * (1 - _LEAST_GAIN):
-                self._costs, self._splits = former, {(total, self._grain): sizes}
+                self._costs, self._rank_shares = former, {(total, self._granularity): sizes}
                 self._former = None
                 return
         if costs.lower_bound(self.team, total, scale) >= goal and not costs.lead.any():
             return
-        best = costs.split(self.team, total, self._grain, use_all=self._keep_all)
+        best = costs.split(self.team, total, self._granularity, use_all=self._keep_all)
         if costs.step_time(best, scale) < goal:
             self._former = self._costs, total, now
-            self._costs, self._splits, self._use_all = costs, {(total, self._grain): best}, False
+            self._costs, self._rank_shares, self._use_all = (
+                costs,
+                {(total, self._granularity): best},
+                False,
+            )
 
     def _change_team(self, total: int, scale: float) -> bool:
         """Moves to a team that is clearly faster than this one can be."""
@@ -147,7 +151,7 @@ class Balancer:
             rivals = dict.fromkeys(history.costs.smaller_teams(self.team), history.costs) | rivals
 
         def best_time(team: Team, costs: Costs) -> float:
-            return costs.step_time(costs.split(team, total, self._grain), scale)
+            return costs.step_time(costs.split(team, total, self._granularity), scale)
 
         limit = history.costs.step_time(self._split(total), scale) * (1 - _TEAM_GAIN)
         times = {
@@ -181,8 +185,8 @@ class Balancer:
         self._trial_gap *= 2
         costs = self._others.get(team, self._history.costs)
         # Beside a stale knee, a quick run of one sample would pass for enormous speed.
-        knee = np.where(np.isin(self._everyone, self.team), costs.knee, 0.0)
-        self._join(team, replace(costs, knee=knee))
+        fixed_cost = np.where(np.isin(self._everyone, self.team), costs.fixed_cost, 0.0)
+        self._join(team, replace(costs, fixed_cost=fixed_cost))
         self._costs, self._use_all = costs, True
 
     def _join(self, team: Team, costs: Costs) -> None:
@@ -190,7 +194,7 @@ class Balancer:
             self._others[self.team] = self._history.costs
         self._others.pop(team, None)
         self._history = History(team, costs, self._history.noise)
-        self._costs, self._splits, self._former = costs, {}, None
+        self._costs, self._rank_shares, self._former = costs, {}, None
         self._use_all, self._since_trial = False, 0
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from balancedp.planning.plan import Grain, Sizes
+from balancedp.planning.plan import Granularity, Sizes
 from balancedp.planning.solver import Floats, finish_times, solve, solve_with_all
 
 Team = tuple[int, ...]  # positions in the device list
@@ -24,13 +24,13 @@ class Costs:
     """
 
     per_sample: Floats
-    knee: Floats
-    toll: Floats
+    fixed_cost: Floats
+    sync_overhead: Floats
     wait: Floats | float = 0.0  # for its weights while others compute, also counted in samples
 
     @property
     def lead(self) -> Floats:
-        return self.knee + self.wait
+        return self.fixed_cost + self.wait
 
     @classmethod
     def from_speeds(cls, speeds: Floats) -> "Costs":
@@ -39,22 +39,26 @@ class Costs:
     def step_time(self, sizes: Sizes, scale: float) -> float:
         counts = np.array(sizes)
         busy = finish_times(self.per_sample * self.lead, self.per_sample, counts)
-        return float(scale * busy.max() + self.toll[counts > 0].sum())
+        return float(scale * busy.max() + self.sync_overhead[counts > 0].sum())
 
-    def split(self, team: Team, total: int, grain: Grain, *, use_all: bool = False) -> Sizes:
+    def split(
+        self, team: Team, total: int, granularity: Granularity, *, use_all: bool = False
+    ) -> Sizes:
         """The best sizes for the devices in `team`, with zeros for the rest."""
         members = list(team)
         per_sample = self.per_sample[members]
         sizes = np.zeros(len(self.per_sample), dtype=np.int64)
         method = solve_with_all if use_all else solve
-        sizes[members] = method(per_sample * self.lead[members], per_sample, total, grain)
+        sizes[members] = method(per_sample * self.lead[members], per_sample, total, granularity)
         return tuple(sizes.tolist())
 
     def smaller_teams(self, team: Team) -> list[Team]:
         """The parts of `team` that may beat it: without its worst payers, or one device alone."""
         members = np.array(team)
         # A device gives its speed and costs its toll.
-        ranked = members[np.argsort(self.toll[members] * self.per_sample[members], kind="stable")]
+        ranked = members[
+            np.argsort(self.sync_overhead[members] * self.per_sample[members], kind="stable")
+        ]
         parts = [tuple(sorted(ranked[:count].tolist())) for count in range(1, len(team))]
         fastest = int(members[np.argmin(self.per_sample[members])])
         return [part for part in dict.fromkeys([*parts, (team[0],), (fastest,)]) if part != team]
@@ -63,4 +67,4 @@ class Costs:
         """The team's step time if samples could be cut finely; far cheaper than `split`."""
         members = list(team)
         level = (total + self.lead[members].sum()) / (1 / self.per_sample[members]).sum()
-        return float(scale * level + self.toll[members].sum())
+        return float(scale * level + self.sync_overhead[members].sum())

@@ -48,7 +48,7 @@ class History:
         self.noise = noise  # the spread of one device's log time from step to step
         self.uneasy = False  # the last step was unusual: a change may be under way
         self._members = list(team)
-        self._prior_knee = prior.knee[self._members]
+        self._prior_fixed_cost = prior.fixed_cost[self._members]
         self._prior_noise = noise
         self._rows = np.empty((0, 3 * len(team) + 2))
         self._window = min(WINDOW, max(_RECENT + 8, _MOST_CELLS // len(team)))
@@ -72,7 +72,7 @@ class History:
         run = self._changed_run()
         if run:
             self._rows = self._rows[-run:]
-            self._prior_knee = self.costs.knee[self._members]
+            self._prior_fixed_cost = self.costs.fixed_cost[self._members]
             self._prior_noise = self.noise
         self._unfitted += 1
         if not more and (len(self) < _RECENT or self._unfitted >= _REFIT_EVERY):
@@ -91,16 +91,16 @@ class History:
         sizes, log_times, links = (rows[:, k * count : (k + 1) * count] for k in range(3))
         return sizes, log_times, links, rows[:, -2], rows[:, -1]
 
-    def _rates(self, knee: Floats) -> tuple[Floats, Floats]:
+    def _rates(self, fixed_cost: Floats) -> tuple[Floats, Floats]:
         """Log seconds for each sample: each device against its step's mean, and that mean."""
         sizes, log_times, *_ = self._columns()
-        rates = log_times - np.log(knee + sizes)
+        rates = log_times - np.log(fixed_cost + sizes)
         level = rates.mean(axis=1, keepdims=True)
         return rates - level, level
 
     def _changed_run(self) -> int:
         """How many of the last steps belong to a new speed; 0 if none do."""
-        contrasts, level = self._rates(self.costs.knee[self._members])
+        contrasts, level = self._rates(self.costs.fixed_cost[self._members])
         scales = self._columns()[3]
         # A device that works alone can only be compared with its own past.
         series = level if len(self.team) == 1 and np.ptp(scales) == 0 else contrasts
@@ -133,8 +133,8 @@ class History:
 
     def _refit(self) -> None:
         _, _, links, scales, overheads = self._columns()
-        knee = self._fit_knee()
-        contrasts, level = self._rates(knee)
+        fixed_cost = self._estimate_fixed_cost()
+        contrasts, level = self._rates(fixed_cost)
         count, devices = contrasts.shape
         spread = _spread(contrasts) * (devices / max(1, devices - 1)) ** 0.5
         trust = min(1.0, count / 12) if self._prior_noise else 1.0
@@ -142,53 +142,56 @@ class History:
 
         centre, limit = _median(contrasts), 2.5 * self.noise
         rates = centre + np.clip(contrasts - centre, -limit, limit).mean(axis=0)
-        per_sample, knees, toll = (
-            array.copy() for array in (self.costs.per_sample, self.costs.knee, self.costs.toll)
+        per_sample, fixed_costs, sync_overhead = (
+            array.copy()
+            for array in (self.costs.per_sample, self.costs.fixed_cost, self.costs.sync_overhead)
         )
         measured = np.exp(rates + _median(level[-_RECENT:]))
         # Absent devices keep their standing beside the measured ones.
         per_sample *= np.exp(np.log(measured / per_sample[self._members]).mean())
-        per_sample[self._members], knees[self._members] = measured, knee
+        per_sample[self._members], fixed_costs[self._members] = measured, fixed_cost
         # The first device holds the weights, so it is the others that cause the overhead.
         link = _median(links[-_RECENT:])
         cause = np.where(np.array(self.team) > 0, link, 0.0) + 1e-12
-        toll[self._members] = _median(overheads[-_RECENT:]) * cause / cause.sum()
-        wait = self.costs.wait + np.zeros(len(toll))
+        sync_overhead[self._members] = _median(overheads[-_RECENT:]) * cause / cause.sum()
+        wait = self.costs.wait + np.zeros(len(sync_overhead))
         wait[self._members] = link * self._staggered / (scales.mean() * measured)
-        self.costs = Costs(per_sample, knees, toll, wait)
+        self.costs = Costs(per_sample, fixed_costs, sync_overhead, wait)
 
-    def _fit_knee(self) -> Floats:
+    def _estimate_fixed_cost(self) -> Floats:
         """Each device's fixed cost, from steps that had the same samples in different numbers."""
         sizes, log_times, _, scales, _ = self._columns()
         alike = scales == scales[-1]
         sizes, log_times = sizes[alike], log_times[alike]
         varied = np.ptp(sizes, axis=0) > 0
-        known: Floats = self.costs.knee[self._members]
+        known: Floats = self.costs.fixed_cost[self._members]
         if not varied.any():
             return known
         typical = sizes.mean(axis=0)
-        knees = (_FIXED_PARTS / (1 - _FIXED_PARTS))[:, None] * typical
-        misfit = _misfit(knees, sizes, log_times)
+        fixed_costs = (_FIXED_PARTS / (1 - _FIXED_PARTS))[:, None] * typical
+        misfit = _misfit(fixed_costs, sizes, log_times)
         # Noise looks like a fixed cost, so stay near the prior until the evidence is clear.
         noise = np.sqrt(misfit.min(axis=0) / max(1, len(sizes) - 2))
         # A few steps can lie on a line by chance, and two always do.
         noise = np.maximum(noise, max(self.noise, 0.4 / len(sizes) ** 2, 0.005))
-        doubt = np.abs(_FIXED_PARTS[:, None] - self._prior_knee / (self._prior_knee + typical))
+        doubt = np.abs(
+            _FIXED_PARTS[:, None] - self._prior_fixed_cost / (self._prior_fixed_cost + typical)
+        )
         best = np.argmin(misfit / noise**2 + doubt * 20, axis=0)
-        return np.where(varied, knees[best, np.arange(len(typical))], known)
+        return np.where(varied, fixed_costs[best, np.arange(len(typical))], known)
 
 
-def _misfit(knees: Floats, sizes: Floats, log_times: Floats) -> Floats:
-    """The sum of squares that each row of `knees` leaves. Steps with one split share the work."""
+def _misfit(fixed_costs: Floats, sizes: Floats, log_times: Floats) -> Floats:
+    """The sum of squares that each row of `fixed_costs` leaves. Steps with one split share the work."""
     groups: dict[bytes, list[int]] = {}
     for step, split in enumerate(sizes):
         groups.setdefault(split.tobytes(), []).append(step)
     counts = np.array([len(steps) for steps in groups.values()])
     means = np.array([log_times[steps].mean(axis=0) for steps in groups.values()])
     within = log_times.var(axis=0) * len(sizes) - counts @ (means - log_times.mean(axis=0)) ** 2
-    splits = sizes[[steps[0] for steps in groups.values()]]
+    rank_shares = sizes[[steps[0] for steps in groups.values()]]
     # Single precision is far finer than the noise, and its logarithm is several times as fast.
-    rates = means - np.log(np.add(knees[:, None, :], splits, dtype=np.float32))
+    rates = means - np.log(np.add(fixed_costs[:, None, :], rank_shares, dtype=np.float32))
     rates -= np.einsum("g,kgd->kd", counts / len(sizes), rates)[:, None, :]
     misfit: Floats = np.maximum(within, 0) + np.einsum("g,kgd,kgd->kd", counts, rates, rates)
     return misfit

@@ -2,29 +2,32 @@
 
 from collections.abc import Sequence
 
-from balancedp.planning.plan import Grain, Sizes
+from balancedp.planning.plan import Granularity, Sizes
 
 
-def cut_shard(size: int, cap: int, grain: Grain) -> Sizes:
+def cut_shard(size: int, cap: int, granularity: Granularity) -> Sizes:
     """The fewest legal pieces of at most `cap` samples, as equal as they can be.
 
     Equal pieces keep the shapes few. A piece exceeds `cap` only where no legal cut exists.
     """
     if size <= cap:
         return (size,) if size else ()
-    units, extra = divmod(size, grain.step)
-    most = max(grain.units, cap // grain.step)
-    passes = max(1, min(-(-units // most), units // grain.units))
-    pieces = _deal(units, passes, grain.step)
+    units, extra = divmod(size, granularity.step)
+    most = max(granularity.units, cap // granularity.step)
+    passes = max(1, min(-(-units // most), units // granularity.units))
+    pieces = _deal(units, passes, granularity.step)
     if pieces[-1] and pieces[-1] + extra > cap:
-        if extra >= grain.smallest:
+        if extra >= granularity.smallest:
             return (*pieces, extra)
         # The remainder is too small to run alone, so it takes some steps with it.
-        last = (max(cap, grain.least) - extra) // grain.step
-        last = min(last, units - passes * grain.units)
-        if last * grain.step + extra >= grain.smallest:
-            last = max(min(last, units // (passes + 1)), -((extra - grain.smallest) // grain.step))
-            return (*_deal(units - last, passes, grain.step), last * grain.step + extra)
+        last = (max(cap, granularity.least) - extra) // granularity.step
+        last = min(last, units - passes * granularity.units)
+        if last * granularity.step + extra >= granularity.smallest:
+            last = max(
+                min(last, units // (passes + 1)),
+                -((extra - granularity.smallest) // granularity.step),
+            )
+            return (*_deal(units - last, passes, granularity.step), last * granularity.step + extra)
     pieces[-1] += extra
     return tuple(pieces)
 
@@ -34,7 +37,7 @@ def _deal(units: int, passes: int, step: int) -> list[int]:
     return [(each + (k < larger)) * step for k in range(passes)]
 
 
-def fit_in_one_pass(sizes: Sizes, caps: Sequence[int], grain: Grain) -> Sizes:
+def fit_in_one_pass(sizes: Sizes, caps: Sequence[int], granularity: Granularity) -> Sizes:
     """Moves what exceeds a device's cap to devices with room; unchanged if there is too little."""
     if all(size <= cap for size, cap in zip(sizes, caps, strict=True)):
         return sizes
@@ -44,21 +47,21 @@ def fit_in_one_pass(sizes: Sizes, caps: Sequence[int], grain: Grain) -> Sizes:
     # An idle device is idle for a reason, so it joins only if the others cannot cope.
     teams = [working + idle[:count] for count in range(len(idle) + 1)]
     for team in (*teams, *(roomiest[:count] for count in range(len(caps), 0, -1))):
-        for odd in sorted(team, key=lambda k: not sizes[k] % grain.step):
-            fitted = _fit(sizes, caps, grain, team, odd)
+        for odd in sorted(team, key=lambda k: not sizes[k] % granularity.step):
+            fitted = _fit(sizes, caps, granularity, team, odd)
             if fitted is not None:
                 return fitted
     return sizes
 
 
 def _fit(
-    sizes: Sizes, caps: Sequence[int], grain: Grain, team: list[int], odd: int
+    sizes: Sizes, caps: Sequence[int], granularity: Granularity, team: list[int], odd: int
 ) -> Sizes | None:
     """Legal sizes near `sizes` for all of `team`, with the remainder on device `odd`."""
-    step = grain.step
+    step = granularity.step
     units, extra = divmod(sum(sizes), step)
     extras = {k: extra * (k == odd) for k in team}
-    low = {k: max(0, -((extras[k] - grain.smallest) // step)) for k in team}
+    low = {k: max(0, -((extras[k] - granularity.smallest) // step)) for k in team}
     high = {k: (caps[k] - extras[k]) // step for k in team}
     if any(low[k] > high[k] for k in team) or not sum(low.values()) <= units <= sum(high.values()):
         return None

@@ -25,7 +25,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Grain:
+class Granularity:
     """Which piece sizes are legal: multiples of `step`, and at least `smallest`."""
 
     step: int = 1
@@ -48,30 +48,30 @@ def equal_split(total: int, devices: int, step: int = 1) -> Sizes:
     return tuple(max(0, min(chunk, total - chunk * k)) for k in range(devices))
 
 
-def proportional_split(shares: Sequence[float], total: int, grain: Grain) -> Sizes:
+def proportional_split(shares: Sequence[float], total: int, granularity: Granularity) -> Sizes:
     """The legal sizes nearest to `shares`, by largest remainder."""
-    weights = np.array(shares, dtype=float)
-    if weights.max() <= total and weights.sum() == total and _are_legal(weights, grain):
+    parts = np.array(shares, dtype=float)
+    if parts.max() <= total and parts.sum() == total and _are_legal(parts, granularity):
         return tuple(int(share) for share in shares)
-    weights /= weights.max()
-    units, extra = divmod(total, grain.step)
+    parts /= parts.max()
+    units, extra = divmod(total, granularity.step)
     while True:
-        exact = weights / weights.sum() * units
+        exact = parts / parts.sum() * units
         counts = np.floor(exact + 1e-9).astype(np.int64)
-        order = np.argsort(np.where(weights > 0, counts - exact, np.inf), kind="stable")
+        order = np.argsort(np.where(parts > 0, counts - exact, np.inf), kind="stable")
         counts[order[: units - counts.sum()]] += 1
-        short = np.flatnonzero((counts > 0) & (counts < grain.units))
-        if not len(short) or np.count_nonzero(weights) == 1:
+        short = np.flatnonzero((counts > 0) & (counts < granularity.units))
+        if not len(short) or np.count_nonzero(parts) == 1:
             break
         # The smallest share drops out, even if it got nothing: it would get the scraps next.
-        left = np.flatnonzero(weights)[::-1]
-        weights[left[np.argmin(weights[left])]] = 0
-    sizes = counts * grain.step
-    sizes[np.argmax(np.where(counts == counts.max(), weights, -1))] += extra
+        left = np.flatnonzero(parts)[::-1]
+        parts[left[np.argmin(parts[left])]] = 0
+    sizes = counts * granularity.step
+    sizes[np.argmax(np.where(counts == counts.max(), parts, -1))] += extra
     return tuple(sizes.tolist())
 
 
-def _are_legal(sizes: NDArray[np.float64], grain: Grain) -> bool:
+def _are_legal(sizes: NDArray[np.float64], granularity: Granularity) -> bool:
     pieces = sizes[sizes > 0]
-    whole = (pieces % 1 == 0).all() and (pieces >= grain.smallest).all()
-    return bool(whole and np.count_nonzero(pieces % grain.step) <= 1)
+    whole = (pieces % 1 == 0).all() and (pieces >= granularity.smallest).all()
+    return bool(whole and np.count_nonzero(pieces % granularity.step) <= 1)

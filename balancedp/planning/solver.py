@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from balancedp.planning.plan import Grain
+from balancedp.planning.plan import Granularity
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -17,29 +17,32 @@ def finish_times(fixed: Floats, per_sample: Floats, sizes: Ints) -> Floats:
     return np.where(sizes > 0, fixed + per_sample * sizes, 0.0)
 
 
-def solve(fixed: Floats, per_sample: Floats, total: int, grain: Grain) -> Ints:
+def solve(fixed: Floats, per_sample: Floats, total: int, granularity: Granularity) -> Ints:
     """The best legal sizes; a device gets 0 where it would only delay the others.
 
     Exact where `grain.step` divides `total`. Otherwise the remainder joins the piece that it
     delays least.
     """
-    units, extra = divmod(total, grain.step)
+    units, extra = divmod(total, granularity.step)
     sizes = np.zeros(len(fixed), dtype=np.int64)
-    if units < 2 * grain.units:
+    if units < 2 * granularity.units:
         sizes[np.argmin(fixed + per_sample * total)] = total
         return sizes
-    sizes = _share_units(fixed, per_sample * grain.step, units, grain.units) * grain.step
+    sizes = (
+        _share_units(fixed, per_sample * granularity.step, units, granularity.units)
+        * granularity.step
+    )
     sizes[np.argmin(np.where(sizes > 0, fixed + per_sample * (sizes + extra), np.inf))] += extra
     return sizes
 
 
-def solve_with_all(fixed: Floats, per_sample: Floats, total: int, grain: Grain) -> Ints:
+def solve_with_all(fixed: Floats, per_sample: Floats, total: int, granularity: Granularity) -> Ints:
     """Like `solve`, but every device gets a piece if there are enough samples."""
-    rest = total - grain.least * len(fixed)
+    rest = total - granularity.least * len(fixed)
     if rest < 0:
-        return solve(fixed, per_sample, total, grain)
-    begun = fixed + per_sample * grain.least
-    return grain.least + solve(begun, per_sample, rest, Grain(grain.step))
+        return solve(fixed, per_sample, total, granularity)
+    begun = fixed + per_sample * granularity.least
+    return granularity.least + solve(begun, per_sample, rest, Granularity(granularity.step))
 
 
 def _share_units(fixed: Floats, per_unit: Floats, units: int, least: int) -> Ints:

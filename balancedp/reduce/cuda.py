@@ -13,7 +13,7 @@ from .limits import DTYPES, MAX_SOURCES
 from .notice import TwinNotice
 
 
-class Card:
+class CudaDevice:
     """Everything that the kernel asks of torch.cuda."""
 
     def __init__(self, ordinal: int) -> None:
@@ -32,7 +32,7 @@ class Card:
 
 
 class CudaKernel:
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: CudaDevice) -> None:
         self._card = card
         self._architecture = ""
         self._module: driver.Module | None = None

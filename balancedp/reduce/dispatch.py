@@ -8,7 +8,7 @@ from torch import Tensor
 from . import twin
 from .arguments import check_out, checked_tensors, checked_weights
 from .cpu import CpuKernel
-from .cuda import Card, CudaKernel
+from .cuda import CudaDevice, CudaKernel
 from .limits import kernel_can_sum
 
 # Filled on first use, so that importing loads no library and does not start CUDA.
@@ -69,7 +69,7 @@ def _kernel_for(device: torch.device) -> CpuKernel | CudaKernel | None:
         if device.type == "cpu":
             kernel = CpuKernel()
         elif device.type == "cuda" and torch.version.hip is None:
-            kernel = CudaKernel(Card(device.index))
+            kernel = CudaKernel(CudaDevice(device.index))
         # Threads that race here all get the first one, and no lock is left held across a fork.
         _kernels.setdefault(device, kernel)
     return _kernels[device]

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from balancedp.transport.buckets import fills_memory
-
 MAX_SOURCES = 16
 # In the order of `Dtype` in csrc/weighted_sum.h.
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -55,3 +53,12 @@ def _laid_out_alike(tensors: Sequence[Tensor]) -> bool:
 def _partly_overlaps(out: Tensor, tensors: Sequence[Tensor]) -> bool:
     start, size = out.data_ptr(), out.nbytes
     return any(0 < abs(tensor.data_ptr() - start) < size for tensor in tensors)
+
+
+def fills_memory(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    expected = 1
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride != expected and shape.numel():
+            return False
+        expected *= length
+    return True

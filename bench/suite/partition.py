@@ -13,9 +13,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from balancedp.engine.workers import Workers
 from torch import nn
 
-from balancedp.engine.workers import Workers
 from balancedp.hardware.timer import Timer
 from suite.machines import Machine
 

@@ -15,8 +15,8 @@ from torch import nn
 
 from balancedp.cli import main
 from balancedp.cli.profile.procedure import take_profile
-from balancedp.cli.profile.request import Request
-from balancedp.cli.profile.results import Contender, Step
+from balancedp.cli.profile.request import ProfileRequest
+from balancedp.cli.profile.results import Contender, TimedStep
 from balancedp.cli.profile.showing import constructor
 from balancedp.planning.plan import Plan
 from cli.process import Command
@@ -114,10 +114,10 @@ def test_unequal_cards_get_unequal_shares(capsys):
 )
 def test_the_constructor_follows_the_measurement(equal_seconds, alone_seconds, ending):
     def contender(pieces, seconds, only=None):
-        return Contender("", 1.0, Step(Plan(pieces), seconds, seconds, (0, 0), (0, 0)), only)
+        return Contender("", 1.0, TimedStep(Plan(pieces), seconds, seconds, (0, 0), (0, 0)), only)
 
     profile = replace(
-        take_profile(Request(MODEL, batch_size=4, devices=(0, 1), steps=1)),
+        take_profile(ProfileRequest(MODEL, batch_size=4, devices=(0, 1), steps=1)),
         best=contender(((1,), (3,)), 1.0),
         equal=contender(((2,), (2,)), equal_seconds),
         alone=contender(((), (4,)), alone_seconds, only=1),
@@ -198,7 +198,7 @@ def test_amp_reaches_every_kind_of_device(amp, dtype, capsys):
 def test_the_plot_shows_what_was_measured():
     plotting = pytest.importorskip("balancedp.cli.profile.plotting")
     slow_down(10, 40)
-    profile = take_profile(Request(MODEL, devices=(0, 1), steps=1))
+    profile = take_profile(ProfileRequest(MODEL, devices=(0, 1), steps=1))
     sheet = plotting.figure(profile)
     assert "measured on sim:0 (Card 0), sim:1 (Card 1)" in sheet.get_suptitle().replace("\n", " ")
     curves, *timelines = sheet.axes

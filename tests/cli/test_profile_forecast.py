@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from balancedp.cli.profile.measuring import ladder
 from balancedp.cli.profile.predicting import Forecast
-from balancedp.cli.profile.results import Chores, Point
-from balancedp.planning.plan import Grain
+from balancedp.cli.profile.results import FirstDeviceCosts, Point
+from balancedp.planning.plan import Granularity
 
 
 def curve(seconds, total, before=0.0, after=0.0, host=0.0):
@@ -22,7 +22,7 @@ def test_a_step_is_copies_then_the_latest_device_then_the_reduction():
         curve(lambda n: 2 * n, 64, before=3, after=4, host=0.125),
         curve(lambda n: 4 * n, 64, before=5, after=6, host=0.125),
     ]
-    forecast = Forecast(curves, 64, Grain())
+    forecast = Forecast(curves, 64, Granularity())
     assert forecast.seconds((50, 10, 4)) == 3 + 5 + 51 + 0.25 + 4 + 6 + 0.125
     assert forecast.seconds((10, 50, 4)) == 3 + 100 + 0.25 + 4 + 6 + 0.125
     assert forecast.seconds((40, 0, 24)) == 5 + 96 + 0.25 + 6 + 0.125
@@ -36,7 +36,7 @@ def test_in_a_staggered_step_only_the_last_gradients_and_the_sum_are_waited_for(
         curve(lambda n: 2 * n, 64, before=3, after=5),
         curve(lambda n: 2 * n, 64, before=3, after=5),
     ]
-    forecast = Forecast(curves, 64, Grain(), Chores(packing=0.5, term=0.25))
+    forecast = Forecast(curves, 64, Granularity(), FirstDeviceCosts(packing=0.5, term=0.25))
     assert forecast.seconds((56, 4, 4)) == 0.5 + 56 + 1 + 2 * 0.25
     assert forecast.seconds((20, 40, 4)) == 3 + 80 + 5 + 2 * 0.25
     assert forecast.seconds((24, 20, 20)) == 3 + 40 + 5 + (5 - 1) + 2 * 0.25  # they queue
@@ -45,7 +45,9 @@ def test_in_a_staggered_step_only_the_last_gradients_and_the_sum_are_waited_for(
 
 def test_a_shard_of_one_pass_is_not_charged_for_the_late_gradients_of_micro_batches():
     small = [Point(n, -(-n // 8), n, 1, 2 if n <= 8 else 10, 0) for n in sorted(ladder(64))]
-    forecast = Forecast([curve(lambda n: n / 64, 64), small], 64, Grain(), Chores(0, 0))
+    forecast = Forecast(
+        [curve(lambda n: n / 64, 64), small], 64, Granularity(), FirstDeviceCosts(0, 0)
+    )
     assert forecast.seconds((56, 8)) == 1 + 8 + 2
     assert forecast.seconds((32, 32)) == 1 + 32 + 10
 
@@ -65,7 +67,7 @@ def test_the_best_split_is_close_to_brute_force(cards):
         curve(lambda n, a=fixed, b=each, c=full: a + b * max(n, c), total, toll * (k > 0), toll)
         for k, (fixed, each, toll, full) in enumerate(cards)
     ]
-    forecast = Forecast(curves, total, Grain())
+    forecast = Forecast(curves, total, Granularity())
     heads = itertools.product(range(total + 1), repeat=len(cards) - 1)
     least = min(
         forecast.seconds((*head, total - sum(head))) for head in heads if sum(head) <= total
@@ -79,8 +81,8 @@ def test_the_best_split_is_close_to_brute_force(cards):
 def test_a_device_that_costs_more_than_it_gives_is_left_out():
     home, good = curve(lambda n: n, 64), curve(lambda n: n, 64, 1, 1)
     costly = curve(lambda n: 4 * n, 64, 10, 10)
-    assert Forecast([home, costly, good], 64, Grain()).best() == (32, 0, 32)
-    assert Forecast([home, costly], 64, Grain()).best() is None
+    assert Forecast([home, costly, good], 64, Granularity()).best() == (32, 0, 32)
+    assert Forecast([home, costly], 64, Granularity()).best() is None
 
 
 @pytest.mark.parametrize(
@@ -89,4 +91,4 @@ def test_a_device_that_costs_more_than_it_gives_is_left_out():
 )
 def test_equal_shards_are_stocks_where_those_can_run(total, smallest, serving, sizes):
     curves = [curve(lambda n: n, total) if flag == "1" else [] for flag in serving]
-    assert Forecast(curves, total, Grain(smallest=smallest)).equal() == sizes
+    assert Forecast(curves, total, Granularity(smallest=smallest)).equal() == sizes

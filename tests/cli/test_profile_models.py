@@ -10,7 +10,7 @@ from reference import same
 
 from balancedp.cli import main
 from balancedp.cli.profile import built_in
-from balancedp.cli.profile.request import BUILT_IN, Request
+from balancedp.cli.profile.request import BUILT_IN, ProfileRequest
 from balancedp.cli.profile.workload import prepared
 
 PRELUDE = """\
@@ -98,7 +98,7 @@ def test_a_file_runs_as_a_script_would(write, capsys):
 
 def test_the_example_is_repeated_in_order(write):
     model = write("def build(): return net, (torch.arange(12.).view(3, 4), y), F.cross_entropy")
-    with prepared(Request(model, batch_size=8), [torch.device("cpu")]) as workload:
+    with prepared(ProfileRequest(model, batch_size=8), [torch.device("cpu")]) as workload:
         (inputs,), keywords = workload.arguments(8)
     order = torch.arange(8) % 3
     same(inputs, torch.arange(12.0).view(3, 4)[order])

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ChainDataset, DataLoader, DistributedSampler
 
-from balancedp.distributed.order import Order
-from balancedp.distributed.roster import Roster
-from balancedp.distributed.splits import Splits
-from balancedp.planning.plan import Grain
+from balancedp.distributed.coordinator import SamplerCoordinator
+from balancedp.distributed.order import EpochOrder
+from balancedp.distributed.shares import RankShares
+from balancedp.planning.plan import Granularity
 
 # As the first release wrote it. It must always load.
 VERSION_1 = """{"version": 1, "epoch": 2, "position": 8, "dataset_length": 10,
@@ -25,9 +25,12 @@ class Alone:
 
 
 def team(world, length, size, shares=None, step=1, shuffle=True, seed=7, drop_last=False):
-    order = Order.check(range(length), size, shuffle, seed, drop_last)
-    rosters = [Roster(Splits(rank, world, shares, Grain(step))) for rank in range(world)]
-    return rosters, [roster.enrol(order, Alone()) for roster in rosters]
+    order = EpochOrder.check(range(length), size, shuffle, seed, drop_last)
+    rosters = [
+        SamplerCoordinator(RankShares(rank, world, shares, Granularity(step)))
+        for rank in range(world)
+    ]
+    return rosters, [roster.new_sampler(order, Alone()) for roster in rosters]
 
 
 def one(*args, **kwargs):
@@ -35,8 +38,8 @@ def one(*args, **kwargs):
 
 
 def exchange(rosters, shares):
-    rosters[0].splits.propose(shares)
-    everyone = [roster.whereabouts(1, True) for roster in rosters]
+    rosters[0].rank_shares.propose(shares)
+    everyone = [roster.status(1, True) for roster in rosters]
     for roster in rosters:
         roster.agree(everyone)
 
@@ -179,7 +182,7 @@ def test_a_bad_state_is_refused_and_changes_nothing(change, message):
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        Order.check(*arguments)
+        EpochOrder.check(*arguments)
 
 
 def test_it_leaves_the_global_random_state_alone():

@@ -6,8 +6,8 @@ import time
 import pytest
 import torch
 
+from balancedp.comm import peers
 from balancedp.hardware.deadline import stuck_devices
-from balancedp.transport import peers
 
 NO_KERNEL = (
     "CUDA error: no kernel image is available for execution on the device\n"

@@ -10,8 +10,8 @@ from reference import both_routes, check_call, mlp, rand, same, same_gradients, 
 from torch import nn
 from torch.nn import functional as F
 
-from balancedp.transport import peers
-from balancedp.transport.copies import send, send_together
+from balancedp.comm import peers
+from balancedp.comm.copies import send, send_together
 from hardware.faults import before_direct_copies
 
 pytestmark = pytest.mark.filterwarnings("error")

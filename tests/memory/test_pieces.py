@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from balancedp.planning.pieces import cut_shard, fit_in_one_pass
-from balancedp.planning.plan import Grain, proportional_split
+from balancedp.planning.plan import Granularity, proportional_split
 
-grains = st.builds(Grain, st.integers(1, 5), st.integers(1, 2))
+grains = st.builds(Granularity, st.integers(1, 5), st.integers(1, 2))
 
 
 def legal(pieces, grain):
@@ -40,11 +40,11 @@ def test_a_cut_is_legal_and_has_the_fewest_passes(size, slack, grain):
 
 
 def test_a_remainder_of_one_does_not_push_a_piece_over_the_cap():
-    assert cut_shard(9, 8, Grain(4, 2)) == (4, 5)
+    assert cut_shard(9, 8, Granularity(4, 2)) == (4, 5)
 
 
 def test_an_empty_shard_has_no_pieces():
-    assert cut_shard(0, 4, Grain()) == ()
+    assert cut_shard(0, 4, Granularity()) == ()
 
 
 @settings(max_examples=600)
@@ -69,5 +69,5 @@ def test_shards_fit_in_one_pass_whenever_any_split_does(devices, total, grain):
 
 
 def test_an_idle_device_joins_only_if_it_is_needed():
-    assert fit_in_one_pass((12, 4, 0), (8, 9, 100), Grain()) == (8, 8, 0)
-    assert fit_in_one_pass((12, 4, 0), (8, 4, 100), Grain()) == (8, 4, 4)
+    assert fit_in_one_pass((12, 4, 0), (8, 9, 100), Granularity()) == (8, 8, 0)
+    assert fit_in_one_pass((12, 4, 0), (8, 4, 100), Granularity()) == (8, 4, 4)

@@ -8,7 +8,7 @@ import numpy as np
 
 from balancedp.planning.balancer import Balancer
 from balancedp.planning.history import Timing
-from balancedp.planning.plan import Grain
+from balancedp.planning.plan import Granularity
 from balancedp.planning.solver import solve
 
 BATCH = 128
@@ -30,7 +30,7 @@ class Rig:
     lag: int = 0  # steps before the balancer sees a timing
     crowding: float = 1.0  # how much slower each device runs when it is not alone
     guess: list[float] | None = None
-    grain: Grain = Grain()  # noqa: RUF009
+    grain: Granularity = Granularity()  # noqa: RUF009
 
     def __post_init__(self):
         self.speeds = list(self.speeds)

@@ -7,7 +7,7 @@ import pytest
 
 from balancedp.planning.balancer import Balancer
 from balancedp.planning.history import Timing
-from balancedp.planning.plan import Grain
+from balancedp.planning.plan import Granularity
 
 from .rig import BATCH, Rig, moves
 
@@ -38,7 +38,7 @@ def worst_loss(rig, splits):
     fixed_costs={"fixed": [10, 5]},
     mostly_fixed={"fixed": [5, 50]},
     wrong_guess={"speeds": [1, 1], "guess": [20, 1], "fixed": 3},
-    coarse_grain={"grain": Grain(8, 16)},
+    coarse_grain={"grain": Granularity(8, 16)},
     slow_first_runs={"warm_up": [100, 900]},
     eight_slow_first_runs={"speeds": EIGHT, "warm_up": 300},
 )
@@ -59,7 +59,9 @@ def test_it_reports_what_it_measured(seed):
 def test_speeds_include_the_fixed_cost_so_that_they_seed_the_same_split(seed):
     rig = Rig([1, 1], seed, fixed=[0, 64])
     rig.run(10)
-    assert Balancer(rig.balancer.speeds).sizes(BATCH, Grain()) == pytest.approx((96, 32), abs=2)
+    assert Balancer(rig.balancer.speeds).sizes(BATCH, Granularity()) == pytest.approx(
+        (96, 32), abs=2
+    )
 
 
 @pytest.mark.parametrize("factor", [1 / 3, 0.7, 2])
@@ -110,7 +112,7 @@ def test_it_returns_to_the_old_sizes_after_a_burst_of_load_in_noise():
 def test_a_device_that_waits_for_its_weights_while_the_first_computes_gets_less(staggered, sizes):
     balancer, link = Balancer([1, 1]), (0.0, 0.02)
     for _ in range(6):
-        split = balancer.sizes(128, Grain())
+        split = balancer.sizes(128, Granularity())
         busy = tuple(size / 1000 for size in split)
         whole = max(busy[0], busy[1] + link[1]) if staggered else max(busy) + link[1]
         balancer.observe(Timing(split, busy, link, whole, staggered=staggered))
@@ -206,9 +208,9 @@ def test_noise_on_varying_batch_sizes_does_not_pass_for_a_fixed_cost(seed):
 def test_two_steps_that_took_equally_long_do_not_prove_a_fixed_cost():
     balancer = Balancer([1, 1])
     for total, slow in [(96, 0.043), (96, 0.043), (64, 0.043)]:
-        sizes = balancer.sizes(total, Grain())
+        sizes = balancer.sizes(total, Granularity())
         balancer.observe(Timing(sizes, (sizes[0] / 3000, slow), (0, 0), slow))
-    assert all(balancer.sizes(BATCH, Grain()))
+    assert all(balancer.sizes(BATCH, Granularity()))
 
 
 @cases(plain={}, fixed_costs={"fixed": [3, 6]}, toll={"tolls": [0, 3]}, cold={"warm_up": 200})
@@ -285,7 +287,7 @@ def test_zero_and_tiny_timings_give_legal_sizes(times, devices, seed):
     random, balancer = np.random.default_rng(seed), Balancer([1] * devices)
     for total in random.choice([0, 0, 1, 7, 64, 64, 64], 60).tolist():
         scale = random.choice([0, 1, 1, 1e6])
-        sizes = balancer.sizes(total, Grain(2), scale)
+        sizes = balancer.sizes(total, Granularity(2), scale)
         assert sum(sizes) == total
         assert min(sizes) >= 0
         busy, link = map(tuple, random.choice(times, (2, devices)))

@@ -5,11 +5,11 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from balancedp.planning.plan import Grain, Plan, equal_split, proportional_split
+from balancedp.planning.plan import Granularity, Plan, equal_split, proportional_split
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
-grains = st.builds(Grain, step=st.integers(1, 8), smallest=st.integers(1, 12))
+grains = st.builds(Granularity, step=st.integers(1, 8), smallest=st.integers(1, 12))
 totals = st.integers(0, 40) | st.integers(0, 10**6)
 
 
@@ -48,20 +48,20 @@ def test_equal_split_is_what_chunk_gives(total, devices):
 @given(totals, st.integers(1, 9), st.integers(1, 8))
 def test_equal_split_chunks_whole_steps(total, devices, step):
     sizes = equal_split(total, devices, step)
-    assert_legal(sizes, total, Grain(step))
+    assert_legal(sizes, total, Granularity(step))
     assert tuple(-(-size // step) for size in sizes) == equal_split(-(-total // step), devices)
 
 
 @seeded
 @given(lists_of(st.integers(1, 50) | st.integers(1, 10**9)))
 def test_integers_that_sum_to_the_batch_are_exact_sizes(shares):
-    assert proportional_split(shares, sum(shares), Grain()) == tuple(shares)
+    assert proportional_split(shares, sum(shares), Granularity()) == tuple(shares)
 
 
 @seeded
 @given(lists_of(st.integers(0, 50)), grains, st.integers(0, 7), st.integers(0, 7))
-@example([1, 1], Grain(4), 0, 2)  # shares=[10, 8] with multiple_of=4
-@example([3, 1], Grain(4), 1, 3)  # the remainder is on the smaller piece
+@example([1, 1], Granularity(4), 0, 2)  # shares=[10, 8] with multiple_of=4
+@example([3, 1], Granularity(4), 1, 3)  # the remainder is on the smaller piece
 def test_legal_sizes_are_kept_under_any_grain(spares, grain, odd_one, extra):
     shares = [grain.least + spare * grain.step for spare in spares]
     shares[odd_one % len(shares)] += extra % grain.step
@@ -71,14 +71,14 @@ def test_legal_sizes_are_kept_under_any_grain(spares, grain, odd_one, extra):
 @seeded
 @given(lists_of(st.floats(1e-3, 1e3)), totals)
 def test_each_size_is_within_a_sample_of_its_share(shares, total):
-    sizes = proportional_split(shares, total, Grain())
+    sizes = proportional_split(shares, total, Granularity())
     assert sizes == pytest.approx([total * share / sum(shares) for share in shares], abs=1)
 
 
 @seeded
 @given(lists_of(st.integers(1, 9) | st.floats(0, allow_infinity=False)), totals, grains)
-@example([1.7e308, 1.7e308, 5e-324], 64, Grain())
-@example([0, 5e-324], 3, Grain(4))
+@example([1.7e308, 1.7e308, 5e-324], 64, Granularity())
+@example([0, 5e-324], 3, Granularity(4))
 def test_any_shares_give_legal_sizes_and_a_zero_share_gets_nothing(shares, total, grain):
     sizes = proportional_split(shares, total, grain)
     assert_legal(sizes, total, grain)
@@ -87,10 +87,10 @@ def test_any_shares_give_legal_sizes_and_a_zero_share_gets_nothing(shares, total
 
 @pytest.mark.parametrize("magnitude", [1e-320, 1e-30, 1, 1e30, 5e307])
 def test_only_the_ratio_of_shares_matters(magnitude):
-    assert proportional_split([3 * magnitude, magnitude], 64, Grain()) == (48, 16)
+    assert proportional_split([3 * magnitude, magnitude], 64, Granularity()) == (48, 16)
 
 
-@pytest.mark.parametrize("grain", [Grain(8), Grain(1, 8), Grain(2, 4)])
+@pytest.mark.parametrize("grain", [Granularity(8), Granularity(1, 8), Granularity(2, 4)])
 @pytest.mark.parametrize("total", range(8))
 def test_a_batch_too_small_to_cut_goes_to_the_largest_share(total, grain):
     assert proportional_split([1, 0, 3, 2], total, grain) == (0, 0, total, 0)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from balancedp.planning.plan import Grain
+from balancedp.planning.plan import Granularity
 from balancedp.planning.solver import solve, solve_with_all
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=250)
@@ -16,7 +16,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 fixed_costs = st.integers(0, 12).map(float) | st.floats(0, 100)
 sample_costs = st.integers(1, 4).map(float) | st.floats(1e-3, 100)
 device = st.tuples(fixed_costs, sample_costs)
-grains = st.builds(Grain, step=st.integers(1, 4), smallest=st.integers(1, 7))
+grains = st.builds(Granularity, step=st.integers(1, 4), smallest=st.integers(1, 7))
 time_units = st.sampled_from([1.0, 0.1, 1e-9, 1e6])
 
 
@@ -48,8 +48,8 @@ def assert_legal(sizes, total, grain):
 
 @seeded
 @given(st.lists(device, min_size=1, max_size=4), st.integers(0, 14), grains, time_units)
-@example([(0.0, 1.0)] * 3, 7, Grain(1, 3), 1.0)  # room for two pieces only
-@example([(0.0, 1.0), (0.0, 1.0), (0.0, 4.0)], 9, Grain(1, 3), 1.0)
+@example([(0.0, 1.0)] * 3, 7, Granularity(1, 3), 1.0)  # room for two pieces only
+@example([(0.0, 1.0), (0.0, 1.0), (0.0, 4.0)], 9, Granularity(1, 3), 1.0)
 def test_solve_finishes_as_early_as_any_split(devices, units, grain, unit):
     costs, total = arrays(devices, unit), units * grain.step
     sizes = solve(*costs, total, grain)
@@ -76,7 +76,7 @@ def test_solve_with_all_is_the_best_split_that_leaves_nobody_out(devices, spare,
     sizes = solve_with_all(*costs, total, grain)
     assert_legal(sizes, total, grain)
     assert sizes.all()
-    spares = legal_splits(len(devices), spare, Grain())
+    spares = legal_splits(len(devices), spare, Granularity())
     best = latest_finish(*costs, grain.least + spares * grain.step).min()
     assert latest_finish(*costs, sizes) == pytest.approx(best, rel=1e-8, abs=0)
 
@@ -94,21 +94,21 @@ def test_sizes_are_legal_for_any_batch(devices, total, grain):
 @given(st.lists(device, min_size=2, max_size=8), st.integers(1, 10**6))
 def test_moving_a_sample_never_helps_a_large_batch(devices, total):
     costs = arrays(devices)
-    sizes = solve(*costs, total, Grain())
+    sizes = solve(*costs, total, Granularity())
     one = np.eye(len(devices), dtype=int)
     moves = np.concatenate([sizes - one[giver] + one for giver in np.flatnonzero(sizes)])
     assert latest_finish(*costs, sizes) <= latest_finish(*costs, moves).min() * (1 + 1e-8)
 
 
 def test_a_device_that_starts_too_late_gets_nothing():
-    assert solve(*arrays([(0, 1.0), (70, 0.01)]), 64, Grain()).tolist() == [64, 0]
+    assert solve(*arrays([(0, 1.0), (70, 0.01)]), 64, Granularity()).tolist() == [64, 0]
 
 
 def test_a_tie_goes_to_the_earlier_device():
-    assert solve(*arrays([(0, 1.0)] * 3), 7, Grain()).tolist() == [3, 2, 2]
+    assert solve(*arrays([(0, 1.0)] * 3), 7, Granularity()).tolist() == [3, 2, 2]
 
 
 @pytest.mark.timeout(10)
 def test_a_cost_that_is_nearly_all_fixed_is_solved():
-    sizes = solve(*arrays([(1.0, 1e-18), (1.0, 3e-18)]), 64, Grain())
-    assert_legal(sizes, 64, Grain())
+    sizes = solve(*arrays([(1.0, 1e-18), (1.0, 3e-18)]), 64, Granularity())
+    assert_legal(sizes, 64, Granularity())

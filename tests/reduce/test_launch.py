@@ -218,7 +218,7 @@ def test_a_card_is_described_by_torch(monkeypatch):
     properties = {1: SimpleNamespace(major=8, minor=6, multi_processor_count=82)}
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties.get)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {1: 1234}.get)
-    card = cuda.Card(1)
+    card = cuda.CudaDevice(1)
     assert (card.device, card.capability) == (torch.device("cuda:1"), (8, 6))
     assert (card.multiprocessors, card.current_stream()) == (82, 1234)
 

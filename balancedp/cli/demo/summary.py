@@ -7,14 +7,14 @@ from torch import Tensor
 
 from balancedp.cli.demo.devices import Rig
 from balancedp.cli.demo.model import Size
-from balancedp.cli.demo.training import Run
-from balancedp.engine.report import table
+from balancedp.cli.demo.training import TrainingRun
+from balancedp.diagnostics.report import table
 from balancedp.reduce import reduction_path
 
 _MARGIN = 13
 
 
-def introduction(text: Tensor, size: Size, rig: Rig, run: Run) -> str:
+def introduction(text: Tensor, size: Size, rig: Rig, run: TrainingRun) -> str:
     parameters = sum(p.numel() for p in run.model.parameters())
     return _facts(
         Model=f"a byte-level transformer, {size.layers} layers, {parameters:,} parameters",
@@ -24,7 +24,7 @@ def introduction(text: Tensor, size: Size, rig: Rig, run: Run) -> str:
     )
 
 
-def results(rig: Rig, equal: Run, balanced: Run, wanted_steps: int) -> str:
+def results(rig: Rig, equal: TrainingRun, balanced: TrainingRun, wanted_steps: int) -> str:
     rows = [("", f"samples/s ({rig.label})", "last split", "first loss", "last loss")]
     for run in (equal, balanced):
         assert run.model.plan is not None

@@ -14,7 +14,7 @@ from balancedp.parallel import BalancedDataParallel
 _RAMP = 10  # steps over which the learning rate rises
 
 
-class Run:
+class TrainingRun:
     def __init__(
         self, name: str, model: BalancedDataParallel[Transformer], text: Tensor, size: Size
     ) -> None:
@@ -41,20 +41,22 @@ class Run:
             self.seconds.append(time.perf_counter() - start)
 
 
-def start_runs(text: Tensor, size: Size, devices: Sequence[torch.device]) -> tuple[Run, Run]:
+def start_runs(
+    text: Tensor, size: Size, devices: Sequence[torch.device]
+) -> tuple[TrainingRun, TrainingRun]:
     """The run with equal shards and the balanced one, from the same weights."""
     torch.manual_seed(0)
     network = Transformer(size)
 
-    def start(name: str, shares: list[int] | None) -> Run:
+    def start(name: str, shares: list[int] | None) -> TrainingRun:
         own = copy.deepcopy(network).to(devices[0])
         model = BalancedDataParallel(own, devices, loss_fn=next_byte_loss, shares=shares)
-        return Run(name, model, text, size)
+        return TrainingRun(name, model, text, size)
 
     return start("equal shards", [1] * len(devices)), start("balanced", None)
 
 
-def take_turns(runs: Sequence[Run], steps: int, block: int, time_limit: float) -> None:
+def take_turns(runs: Sequence[TrainingRun], steps: int, block: int, time_limit: float) -> None:
     """Alternates in blocks of steps, so that a drift in the machine's speed affects runs alike.
 
     The first round warms up and is not timed. After the second, no round starts that would end

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         from balancedp.cli.devices import survey, tables
         from balancedp.cli.devices.guard import guarded
         from balancedp.cli.doctor.examination import examine
-        from balancedp.transport.peers import policy
+        from balancedp.comm.peers import policy
 
     try:
         skip_copies = policy() == "host"

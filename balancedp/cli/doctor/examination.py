@@ -11,11 +11,11 @@ import torch
 from balancedp.cli.devices.survey import KERNEL_SECONDS, Machine
 from balancedp.cli.doctor.trials import try_reduction, try_training
 from balancedp.cli.progress import Progress
+from balancedp.comm.peers import PATTERN_BYTES, VARIABLE, find_fault
 from balancedp.hardware.deadline import stuck_devices, within
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.fitness import first_line
 from balancedp.hardware.memory import format_bytes, is_out_of_memory
-from balancedp.transport.peers import PATTERN_BYTES, VARIABLE, find_fault
 
 _COPY_SIZES = (PATTERN_BYTES, 4 << 20)
 _TRAINING_SECONDS = 4 * KERNEL_SECONDS

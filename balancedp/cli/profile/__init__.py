@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from balancedp.cli.endings import dying_on_ctrl_c
 from balancedp.cli.output import add_json_option, print_json
-from balancedp.cli.profile.request import BUILT_IN, USUAL_SHARD, USUAL_STEPS, Request
+from balancedp.cli.profile.request import BUILT_IN, USUAL_SHARD, USUAL_STEPS, ProfileRequest
 
 SUMMARY = (
     "Measure a model on each device, predict the best split, and time it against equal shards."
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    request = Request.read(arguments)
+    request = ProfileRequest.read(arguments)
     with dying_on_ctrl_c():
         from balancedp.cli.profile import procedure, showing
 

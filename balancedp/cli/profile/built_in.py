@@ -27,8 +27,8 @@ def build(name: str, shape: Shape) -> Loaded:
             "the batch size."
         )
     with torch.device("meta"):
-        weights = sum(weight.nbytes for weight in _BUILDERS[name](shape).parameters())
-    check_host_room(weights, f"{name} for samples of shape {shape}", "Lower --input-shape.")
+        params = sum(param.nbytes for param in _BUILDERS[name](shape).parameters())
+    check_host_room(params, f"{name} for samples of shape {shape}", "Lower --input-shape.")
     module = _BUILDERS[name](shape)
     if isinstance(module, Transformer):
         tokens = torch.randint(module.tokens.num_embeddings, (2, 1, *shape))

@@ -10,18 +10,24 @@ from functools import partial
 import torch
 
 from balancedp.cli.endings import CommandError
-from balancedp.cli.profile.results import Chores, Device, Point, Step, labels_of
+from balancedp.cli.profile.results import (
+    DeviceProfile,
+    FirstDeviceCosts,
+    Point,
+    TimedStep,
+    labels_of,
+)
 from balancedp.cli.profile.workload import Workload
-from balancedp.engine.budget import Allowance
-from balancedp.engine.schedule import Schedule
+from balancedp.comm.buckets import BUCKET_BYTES
+from balancedp.comm.copies import send
+from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.hardware.devices import CPU, device_name
 from balancedp.hardware.memory import free_memory
 from balancedp.hardware.timer import Timer
 from balancedp.parallel import BalancedDataParallel
 from balancedp.reduce import weighted_sum
-from balancedp.transport.buckets import BUCKET_BYTES
-from balancedp.transport.copies import send
-from balancedp.transport.parcel import Parcel
+from balancedp.scheduler.memory import DeviceBudget
+from balancedp.scheduler.scheduler import Schedule
 
 _POINTS = 7  # on a curve, each with half the samples of the next
 _ENOUGH = 3.0  # seconds of timed steps, after which a point needs no more
@@ -47,7 +53,7 @@ class Runner:
         assert last is not None
         return last.schedule
 
-    def step(self, size: int) -> Step:
+    def step(self, size: int) -> TimedStep:
         args, kwargs = self._workload.arguments(size)
         self._wait()
         start = time.perf_counter()
@@ -57,9 +63,9 @@ class Runner:
         seconds = time.perf_counter() - start
         self._model.zero_grad()
         last = self._model._running().last
-        assert last is not None and last.watch is not None
-        timing = last.watch.timing()
-        return Step(
+        assert last is not None and last.timer is not None
+        timing = last.timer.timing()
+        return TimedStep(
             last.schedule.plan, seconds, timing.whole, timing.link, timing.busy, timing.staggered
         )
 
@@ -68,7 +74,7 @@ class Runner:
             torch.accelerator.synchronize(device)
 
 
-def typical(steps: Sequence[Step]) -> Step:
+def typical(steps: Sequence[TimedStep]) -> TimedStep:
     """The real step whose time is the median."""
     return sorted(steps, key=lambda step: step.seconds)[(len(steps) - 1) // 2]
 
@@ -82,34 +88,38 @@ def ladder(batch_size: int) -> list[int]:
 def measure_device(
     workload: Workload,
     devices: Sequence[torch.device],
-    place: int,
+    device_index: int,
     steps: int,
     advance: Callable[[str], None],
-) -> Device:
+) -> DeviceProfile:
     """It gets whole batches, in its place among the others, so its copies are timed too."""
-    device, home = devices[place], devices[0]
-    found = Device(
+    device, first_device = devices[device_index], devices[0]
+    found = DeviceProfile(
         id=str(device),
         name=device_name(device),
         free_memory=free_memory(device),
         upload_speed=_link_speed(CPU, device),
     )
     upload = workload.sample_bytes / (found.upload_speed or math.inf)
-    runner = Runner(workload, devices, [int(k == place) for k in range(len(devices))])
+    runner = Runner(workload, devices, [int(k == device_index) for k in range(len(devices))])
     for size in ladder(workload.size):
         if found.curve or size == workload.size:
             warm_up = runner.step(size)
             if size == workload.size:
                 _check_balanceable(runner.schedule, devices)
-                found = _with_memory(found, runner.schedule.allowances[place])
-            if warm_up.plan.sizes[place] == size:  # or else the wrapper has left it out
-                point = _point(_repeat(runner, size, steps), place, upload * size)
+                found = _with_memory(found, runner.schedule.budgets[device_index])
+            if warm_up.plan.sizes[device_index] == size:  # or else the wrapper has left it out
+                point = _point(_repeat(runner, size, steps), device_index, upload * size)
                 found = replace(found, curve=(point, *found.curve))
-        advance(f"{labels_of(devices)[place]}, batches of {size}")
+        advance(f"{labels_of(devices)[device_index]}, batches of {size}")
     if not found.curve:
         return replace(found, largest_batch=0)
     # Last, since by now the wrapper has tested the pair and chosen its route.
-    return found if CPU in (home, device) else replace(found, peer_speed=_link_speed(home, device))
+    return (
+        found
+        if CPU in (first_device, device)
+        else replace(found, peer_speed=_link_speed(first_device, device))
+    )
 
 
 def _check_balanceable(schedule: Schedule, devices: Sequence[torch.device]) -> None:
@@ -121,36 +131,38 @@ def _check_balanceable(schedule: Schedule, devices: Sequence[torch.device]) -> N
         )
 
 
-def _with_memory(device: Device, allowance: Allowance) -> Device:
+def _with_memory(device: DeviceProfile, budget: DeviceBudget) -> DeviceProfile:
     """From the wrapper's own budget: tensors followed through two small passes, and headroom."""
-    device, footprint = replace(device, grain=allowance.grain), allowance.footprint
+    device, footprint = replace(device, granularity=budget.granularity), budget.footprint
     if footprint is None or footprint.rough:
         return replace(device, largest_batch=None)
     return replace(
         device,
-        sample_memory=float(footprint.per_sample.max()) + allowance.cargo,
-        largest_batch=allowance.one_pass if math.isfinite(allowance.free) else None,
+        sample_memory=float(footprint.per_sample.max()) + budget.io_bytes,
+        largest_batch=budget.one_pass if math.isfinite(budget.free) else None,
     )
 
 
-def _repeat(runner: Runner, size: int, most: int) -> list[Step]:
+def _repeat(runner: Runner, size: int, most: int) -> list[TimedStep]:
     steps = [runner.step(size)]
     while len(steps) < most and sum(step.seconds for step in steps) < _ENOUGH:
         steps.append(runner.step(size))
     return steps
 
 
-def _point(steps: Sequence[Step], place: int, upload: float) -> Point:
-    pieces = steps[-1].plan.micro_batches[place]
+def _point(steps: Sequence[TimedStep], device_index: int, upload: float) -> Point:
+    pieces = steps[-1].plan.micro_batches[device_index]
     if len(pieces) > 1:
         upload = 0.0  # micro-batches are uploaded as they run, inside the busy time
     # Now and then the wrapper probes the model again, which lengthens all but the busy time.
     return Point(
         samples=sum(pieces),
         passes=len(pieces),
-        seconds=max(1e-9, statistics.median(step.busy[place] for step in steps) + upload),
-        before=min(step.link[place] for step in steps),
-        after=max(0.0, min(s.whole - s.link[place] - s.busy[place] for s in steps) - upload),
+        seconds=max(1e-9, statistics.median(step.busy[device_index] for step in steps) + upload),
+        before=min(step.link[device_index] for step in steps),
+        after=max(
+            0.0, min(s.whole - s.link[device_index] - s.busy[device_index] for s in steps) - upload
+        ),
         host=max(0.0, min(step.seconds - step.whole for step in steps)),
         staggered=steps[-1].staggered,
     )
@@ -173,23 +185,27 @@ def _link_speed(source: torch.device, target: torch.device) -> float | None:
 
 
 @torch.no_grad()
-def measure_chores(module: torch.nn.Module, home: torch.device) -> Chores:
-    weights = list(module.parameters())
-    packing = _quickest(partial(Parcel.pack, weights), home, home)
-    size = sum(weight.nbytes for weight in weights if weight.requires_grad)
-    length = int(min(size, BUCKET_BYTES, free_memory(home) / 16)) // 4 + 1
-    grads = [torch.zeros(length, dtype=torch.float32, device=home) for _ in range(2)]
-    halves = torch.full((2,), 0.5, dtype=torch.float32, device=home)
+def measure_first_device(module: torch.nn.Module, first_device: torch.device) -> FirstDeviceCosts:
+    params = list(module.parameters())
+    packing = _quickest(partial(FlatBuffers.pack, params), first_device, first_device)
+    size = sum(param.nbytes for param in params if param.requires_grad)
+    length = int(min(size, BUCKET_BYTES, free_memory(first_device) / 16)) // 4 + 1
+    grads = [torch.zeros(length, dtype=torch.float32, device=first_device) for _ in range(2)]
+    halves = torch.full((2,), 0.5, dtype=torch.float32, device=first_device)
     one, two = (
-        _quickest(partial(weighted_sum, grads[:count], halves[:count], out=grads[0]), home, home)
+        _quickest(
+            partial(weighted_sum, grads[:count], halves[:count], out=grads[0]),
+            first_device,
+            first_device,
+        )
         for count in (1, 2)
     )
-    return Chores(packing, max(0.0, two - one) * size / grads[0].nbytes)
+    return FirstDeviceCosts(packing, max(0.0, two - one) * size / grads[0].nbytes)
 
 
 def _quickest(work: Callable[[], object], source: torch.device, target: torch.device) -> float:
     """Seconds on `target`'s clock, for work that `source` must not delay."""
-    laps = []
+    times = []
     for _ in range(3):
         if source != CPU:
             torch.accelerator.synchronize(source)
@@ -197,5 +213,5 @@ def _quickest(work: Callable[[], object], source: torch.device, target: torch.de
         timer.start()
         work()
         timer.stop()
-        laps.append(timer.seconds())
-    return min(laps)
+        times.append(timer.seconds())
+    return min(times)

@@ -60,11 +60,16 @@ def figure(profile: Profile, title: str | None = None) -> Figure:
 
 
 def _draw_curves(axes: Axes, profile: Profile) -> None:
-    for place, (label, device) in enumerate(zip(profile.labels, profile.devices, strict=True)):
-        colour, name = _COLOURS[place % len(_COLOURS)], device.name.replace(device.id, label, 1)
+    for device_index, (label, device) in enumerate(
+        zip(profile.labels, profile.devices, strict=True)
+    ):
+        colour, name = (
+            _COLOURS[device_index % len(_COLOURS)],
+            device.name.replace(device.id, label, 1),
+        )
         samples, speeds = [p.samples for p in device.curve], [p.speed for p in device.curve]
         # Twin cards have the same curve, so each line is thinner than the one under it.
-        width = 1.4 + 2.2 * (1 - (place + 1) / len(profile.devices))
+        width = 1.4 + 2.2 * (1 - (device_index + 1) / len(profile.devices))
         axes.plot(samples, speeds, "o-", color=colour, label=name, lw=width, ms=2 + 2 * width)
         for point in device.curve:
             if point.passes > 1:
@@ -89,25 +94,37 @@ def _draw_step(axes: Axes, profile: Profile, contender: Contender, span: float) 
     """Devices have no clock in common, so measured durations are laid in the order of the queue."""
     step, sizes = contender.step, contender.step.plan.sizes
     starts = start_times(
-        {place: 1000 * step.link[place] for place, n in enumerate(sizes) if n}, step.staggered
+        {device_index: 1000 * step.link[device_index] for device_index, n in enumerate(sizes) if n},
+        step.staggered,
     )
-    ends = {place: start + 1000 * step.busy[place] for place, start in starts.items()}
+    ends = {
+        device_index: start + 1000 * step.busy[device_index]
+        for device_index, start in starts.items()
+    }
     last = max(ends.values())
     whole = max(1000 * step.whole, last)
-    for place, size in enumerate(sizes):
-        start, end = starts.get(place, 0.0), ends.get(place, 0.0)
+    for device_index, size in enumerate(sizes):
+        start, end = starts.get(device_index, 0.0), ends.get(device_index, 0.0)
         rest = last if size else whole
-        colour = _COLOURS[place % len(_COLOURS)]
-        axes.broken_barh([(0, start), (rest, whole - rest)], (place - 0.4, 0.8), **_COPIES)
-        axes.broken_barh([(start, end - start)], (place - 0.4, 0.8), facecolor=colour)
-        axes.broken_barh([(end, rest - end)], (place - 0.4, 0.8), label="idle", **_IDLE)
+        colour = _COLOURS[device_index % len(_COLOURS)]
+        axes.broken_barh([(0, start), (rest, whole - rest)], (device_index - 0.4, 0.8), **_COPIES)
+        axes.broken_barh([(start, end - start)], (device_index - 0.4, 0.8), facecolor=colour)
+        axes.broken_barh([(end, rest - end)], (device_index - 0.4, 0.8), label="idle", **_IDLE)
         if end - start > _WIDE_ENOUGH * span:
             text = f"{size:,} sample{'s' * (size > 1)}"
-            axes.text((start + end) / 2, place, text, color="white", ha="center", va="center")
+            axes.text(
+                (start + end) / 2, device_index, text, color="white", ha="center", va="center"
+            )
         if rest - end > _WIDE_ENOUGH * span:
             text, box = f"idle {(rest - end) / whole:.0%}", {"fc": "white", "lw": 0, "pad": 1.5}
             axes.text(
-                (end + rest) / 2, place, text, color="#a52a1d", ha="center", va="center", bbox=box
+                (end + rest) / 2,
+                device_index,
+                text,
+                color="#a52a1d",
+                ha="center",
+                va="center",
+                bbox=box,
             )
     heading = contender.name if contender.only is not None else contender.name.capitalize()
     heading += f": {1000 * step.seconds:,.{0 if step.seconds >= 0.1 else 1}f} ms a step"

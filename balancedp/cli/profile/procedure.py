@@ -8,10 +8,16 @@ import torch
 
 from balancedp.cli.endings import CommandError
 from balancedp.cli.profile.failures import explained
-from balancedp.cli.profile.measuring import Runner, ladder, measure_chores, measure_device, typical
+from balancedp.cli.profile.measuring import (
+    Runner,
+    ladder,
+    measure_device,
+    measure_first_device,
+    typical,
+)
 from balancedp.cli.profile.predicting import Forecast
-from balancedp.cli.profile.request import Request
-from balancedp.cli.profile.results import Contender, Device, Profile, Step, labels_of
+from balancedp.cli.profile.request import ProfileRequest
+from balancedp.cli.profile.results import Contender, DeviceProfile, Profile, TimedStep, labels_of
 from balancedp.cli.profile.workload import Workload, prepared
 from balancedp.cli.progress import Progress
 from balancedp.hardware.devices import CPU, all_accelerators, parse_device
@@ -21,7 +27,7 @@ _WARM_UP = 2  # steps, for the probes and for autotuning
 _FAR_OFF = 0.15  # of a measured step
 
 
-def take_profile(request: Request) -> Profile:
+def take_profile(request: ProfileRequest) -> Profile:
     devices = _devices(request)
     with prepared(request, devices) as workload:
         measured = _measure(workload, devices, request.steps)
@@ -38,7 +44,7 @@ def take_profile(request: Request) -> Profile:
         )
     return Profile(
         model=request.model,
-        parameters=sum(weight.numel() for weight in workload.module.parameters()),
+        parameters=sum(param.numel() for param in workload.module.parameters()),
         batch_size=workload.size,
         sample_bytes=workload.sample_bytes,
         amp=request.amp,
@@ -51,7 +57,7 @@ def take_profile(request: Request) -> Profile:
     )
 
 
-def _devices(request: Request) -> list[torch.device]:
+def _devices(request: ProfileRequest) -> list[torch.device]:
     if request.devices is None:
         return all_accelerators() or [CPU]
     try:
@@ -60,34 +66,41 @@ def _devices(request: Request) -> list[torch.device]:
         raise CommandError(str(error)) from None
 
 
-def _measure(workload: Workload, devices: Sequence[torch.device], steps: int) -> list[Device]:
+def _measure(
+    workload: Workload, devices: Sequence[torch.device], steps: int
+) -> list[DeviceProfile]:
     measured = []
     progress = Progress("measuring", len(devices) * len(ladder(workload.size)))
     with progress, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # nobody is advised to run these splits
-        for place, device in enumerate(devices):
+        for device_index, device in enumerate(devices):
             with explained(f"training on {device}"):
-                measured.append(measure_device(workload, devices, place, steps, progress.advance))
+                measured.append(
+                    measure_device(workload, devices, device_index, steps, progress.advance)
+                )
     if not any(device.curve for device in measured):
         raise CommandError("no device has room for one piece. Free memory, or shrink a sample.")
     return measured
 
 
 def _compare(
-    workload: Workload, devices: Sequence[torch.device], measured: Sequence[Device], steps: int
+    workload: Workload,
+    devices: Sequence[torch.device],
+    measured: Sequence[DeviceProfile],
+    steps: int,
 ) -> tuple[Contender, Contender | None, Contender | None]:
     """The best way, equal shards, and the fastest device alone."""
-    grain = next(device.grain for device in measured if device.curve)
+    granularity = next(device.granularity for device in measured if device.curve)
     curves = [device.curve for device in measured]
     staggered = any(point.staggered for curve in curves for point in curve)
-    chores = measure_chores(workload.module, devices[0]) if staggered else None
-    forecast = Forecast(curves, workload.size, grain, chores)
+    first_costs = measure_first_device(workload.module, devices[0]) if staggered else None
+    forecast = Forecast(curves, workload.size, granularity, first_costs)
     fastest, equal, best = forecast.fastest(), forecast.equal(), forecast.best()
-    only = tuple(workload.size * (place == fastest) for place in range(len(devices)))
+    only = tuple(workload.size * (device_index == fastest) for device_index in range(len(devices)))
     moves = devices[fastest] != devices[0]
-    splits = list(dict.fromkeys([equal, best or equal, *([] if moves else [only])]))
-    with Progress("comparing", (len(splits) + moves) * (_WARM_UP + steps)) as progress:
-        timed = _take_turns(workload, devices, splits, steps, progress)
+    rank_shares = list(dict.fromkeys([equal, best or equal, *([] if moves else [only])]))
+    with Progress("comparing", (len(rank_shares) + moves) * (_WARM_UP + steps)) as progress:
+        timed = _take_turns(workload, devices, rank_shares, steps, progress)
         if moves:
             workload.module.to(devices[fastest])
             whole = (workload.size,)
@@ -107,13 +120,13 @@ def _compare(
 def _take_turns(
     workload: Workload,
     devices: Sequence[torch.device],
-    splits: Sequence[Sizes],
+    rank_shares: Sequence[Sizes],
     steps: int,
     progress: Progress,
-) -> dict[Sizes, Step]:
+) -> dict[Sizes, TimedStep]:
     """Step by step, so that a drift in the machine's speed affects all splits alike."""
-    runners = {sizes: Runner(workload, devices, sizes) for sizes in splits}
-    taken: dict[Sizes, list[Step]] = {sizes: [] for sizes in splits}
+    runners = {sizes: Runner(workload, devices, sizes) for sizes in rank_shares}
+    taken: dict[Sizes, list[TimedStep]] = {sizes: [] for sizes in rank_shares}
     for _ in range(_WARM_UP + steps):
         for sizes, runner in runners.items():
             taken[sizes].append(runner.step(workload.size))
@@ -121,15 +134,15 @@ def _take_turns(
     return {sizes: typical(own[_WARM_UP:]) for sizes, own in taken.items()}
 
 
-def _in_place(step: Step, place: int, count: int) -> Step:
+def _in_place(step: TimedStep, device_index: int, count: int) -> TimedStep:
     """A step of one device, with entries for the idle ones too."""
-    pieces = tuple(step.plan.micro_batches[0] if k == place else () for k in range(count))
-    busy = tuple(step.busy[0] if k == place else 0.0 for k in range(count))
+    pieces = tuple(step.plan.micro_batches[0] if k == device_index else () for k in range(count))
+    busy = tuple(step.busy[0] if k == device_index else 0.0 for k in range(count))
     return replace(step, plan=Plan(pieces), link=(0.0,) * count, busy=busy)
 
 
 def _notes(
-    request: Request, devices: Sequence[torch.device], measured: Sequence[Device]
+    request: ProfileRequest, devices: Sequence[torch.device], measured: Sequence[DeviceProfile]
 ) -> list[str]:
     notes = [f"{each.id} has no room for one piece." for each in measured if not each.curve]
     if request.devices is None and devices[0] == CPU:

@@ -28,7 +28,7 @@ _TIMES = r"\s*[,x*\N{MULTIPLICATION SIGN}]\s*|\s+"
 
 
 @dataclass(frozen=True)
-class Request:
+class ProfileRequest:
     model: str
     input_shape: Shape | None = None
     batch_size: int | None = None

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from balancedp.planning.plan import Grain, Plan
+from balancedp.planning.plan import Granularity, Plan
 
 _CLEAR_LOSS = 0.97  # a smaller loss may be noise
 
 
 @dataclass(frozen=True)
-class Step:
+class TimedStep:
     """One training step. Tuples have an entry for each device."""
 
     plan: Plan
@@ -38,7 +38,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Chores:
+class FirstDeviceCosts:
     """The first device's work for the others, which no step of one device shows on its own."""
 
     packing: float  # the weights, before it can begin
@@ -46,7 +46,7 @@ class Chores:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceProfile:
     id: str  # as torch spells it
     name: str  # with its model
     free_memory: float
@@ -55,7 +55,9 @@ class Device:
     curve: tuple[Point, ...] = ()  # by size; empty if it has no room for one piece
     sample_memory: float | None = None
     largest_batch: int | None = 0  # in one pass; None where the free memory is unknown
-    grain: Grain = field(default_factory=Grain)  # the sizes that the model can take
+    granularity: Granularity = field(
+        default_factory=Granularity
+    )  # the sizes that the model can take
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Contender:
 
     name: str
     predicted: float
-    step: Step
+    step: TimedStep
     only: int | None = None  # the position of a device that works alone and holds the module
 
 
@@ -76,7 +78,7 @@ class Profile:
     sample_bytes: float
     amp: str | None
     loss: str
-    devices: tuple[Device, ...]
+    devices: tuple[DeviceProfile, ...]
     best: Contender
     equal: Contender | None  # these two are None if there is only one device
     alone: Contender | None
@@ -110,4 +112,7 @@ class Profile:
 def labels_of(devices: Sequence[object]) -> list[str]:
     """Short names; those that repeat get their positions."""
     ids = list(map(str, devices))
-    return [f"{name} #{place}" if ids.count(name) > 1 else name for place, name in enumerate(ids)]
+    return [
+        f"{name} #{device_index}" if ids.count(name) > 1 else name
+        for device_index, name in enumerate(ids)
+    ]

@@ -3,7 +3,7 @@
 import json
 
 from balancedp.cli.output import print_line, print_table
-from balancedp.cli.profile.results import Contender, Device, Profile
+from balancedp.cli.profile.results import Contender, DeviceProfile, Profile
 from balancedp.hardware.memory import format_bytes
 
 _LOSSES = {
@@ -75,7 +75,7 @@ def as_json(profile: Profile) -> dict[str, object]:
     }
 
 
-def _device_json(device: Device) -> dict[str, object]:
+def _device_json(device: DeviceProfile) -> dict[str, object]:
     return {
         "device": device.id,
         "name": device.name,

@@ -40,7 +40,7 @@ def activation_bytes(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     """
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     storages: dict[int, torch.UntypedStorage] = {}
-    weights: set[int] = set()
+    params: set[int] = set()
 
     def note(tensor: Tensor) -> None:
         storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
@@ -49,7 +49,7 @@ def activation_bytes(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     try:
         own = itertools.chain(module.parameters(), module.buffers())
         fakes = {id(tensor): mode.from_tensor(tensor) for tensor in own if not is_lazy(tensor)}
-        weights = {id(fake.untyped_storage()) for fake in fakes.values()}
+        params = {id(fake.untyped_storage()) for fake in fakes.values()}
         stand_in = copy.deepcopy(module, dict(fakes))  # forward may keep what it makes
         args, kwargs = map_tensors((args, kwargs), mode.from_tensor)
         hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0))
@@ -59,4 +59,4 @@ def activation_bytes(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
         pass
     finally:
         logging.disable(logging.NOTSET)
-    return sum(storage.nbytes() for key, storage in storages.items() if key not in weights)
+    return sum(storage.nbytes() for key, storage in storages.items() if key not in params)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balancedp.batch.roles import Kind, Reader
+from balancedp.batch.roles import BatchParser, Kind
 from balancedp.batch.rules import find_loss
 from balancedp.batch.split import Batch, Leaves, positional_names
 from balancedp.batch.tree import map_tensors, tensors_in
@@ -17,10 +17,10 @@ from balancedp.cli.endings import CommandError
 from balancedp.cli.profile import built_in
 from balancedp.cli.profile.failures import explained
 from balancedp.cli.profile.loading import Loaded, load
-from balancedp.cli.profile.request import BUILT_IN, USUAL_SHARD, Request, Shape
+from balancedp.cli.profile.request import BUILT_IN, USUAL_SHARD, ProfileRequest, Shape
 from balancedp.cli.profile.sizing import activation_bytes, check_host_room
-from balancedp.engine.findings import FULL_PROBE
 from balancedp.hardware.devices import CPU
+from balancedp.probe.result import FULL_PROBE
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -60,7 +60,7 @@ class Workload:
 
 
 @contextlib.contextmanager
-def prepared(request: Request, devices: Sequence[torch.device]) -> Iterator[Workload]:
+def prepared(request: ProfileRequest, devices: Sequence[torch.device]) -> Iterator[Workload]:
     """With the module on the first device."""
     size = request.batch_size or USUAL_SHARD * len(devices)
     shape = request.input_shape or BUILT_IN.get(request.model)
@@ -104,7 +104,7 @@ def _example_for(loaded: Loaded, shape: Shape | None) -> Any:
     first = next(layers, None)
     if isinstance(first, nn.Embedding):
         return torch.randint(first.num_embeddings, (1, *shape))
-    dtypes = (weight.dtype for weight in loaded.module.parameters() if weight.is_floating_point())
+    dtypes = (param.dtype for param in loaded.module.parameters() if param.is_floating_point())
     return torch.randn(1, *shape, dtype=next(dtypes, None))
 
 
@@ -121,10 +121,10 @@ def _read(loaded: Loaded, batch: Any) -> Batch:
     with explained("reading the example batch", advice):
         on_host = map_tensors((tuple(args), kwargs), lambda tensor: tensor.detach().cpu())
         example = Batch(on_host[0], on_host[1], positional_names(loaded.module.forward), {})
-        example.read(Reader(devices=1, dim=0))
+        example.read(BatchParser(devices=1, dim=0))
     if not example.size:
         raise CommandError(f"the example batch has no tensor with samples in it. {advice}")
-    if example.reading.doubt is not None:
+    if example.layout.doubt is not None:
         lengths = sorted({len(tensor) for tensor in tensors_in(example.leaves) if tensor.dim()})
         raise CommandError(f"the example batch has tensors of lengths {lengths}. {advice}")
     return example
@@ -142,29 +142,29 @@ def _repeated(example: Batch, size: int) -> Leaves:
         whole[times * len(leaf) :].copy_(leaf[:rest])
         return whole
 
-    pairs = zip(example.leaves, example.reading.roles, strict=True)
+    pairs = zip(example.leaves, example.layout.roles, strict=True)
     return [repeat(leaf, role.rows) if role.kind is Kind.CUT else leaf for leaf, role in pairs]
 
 
 def _try_out(workload: Workload, devices: Sequence[torch.device]) -> None:
     """One small pass of the bare module: it shows a wrong shape, and whether it has a loss."""
-    module, home = workload.module, devices[0]
-    if not any(weight.requires_grad for weight in module.parameters()):
+    module, first_device = workload.module, devices[0]
+    if not any(param.requires_grad for param in module.parameters()):
         raise CommandError("the model has no parameter to train. Unfreeze one.")
     if CPU in devices:
         probed = min(workload.size, FULL_PROBE)
         with explained("moving the model to cpu"), workload.autocast([CPU]):
             need = activation_bytes(module.cpu(), *workload.inputs(probed))
         check_host_room(need, f"a pass over {probed} samples on cpu", "Make a sample smaller.")
-    with explained(f"moving the model to {home}"):
-        module.to(home)
+    with explained(f"moving the model to {first_device}"):
+        module.to(first_device)
         if isinstance(workload.loss_fn, nn.Module):
-            workload.loss_fn.to(home)
+            workload.loss_fn.to(first_device)
     inputs = workload.inputs(min(workload.size, 2))
     shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors_in(inputs)[:4])
     trying = explained(f"running the model on an input of shape {shapes}")
     with trying, torch.no_grad(), workload.autocast(devices):
-        args, kwargs = map_tensors(inputs, lambda tensor: tensor.to(home, copy=True))
+        args, kwargs = map_tensors(inputs, lambda tensor: tensor.to(first_device, copy=True))
         output = module(*args, **kwargs)
     if workload.loss_fn is None:
         try:

@@ -1,0 +1,1 @@
+"""This package makes every copy between devices, and owns the only side streams."""

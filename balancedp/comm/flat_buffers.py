@@ -1,0 +1,60 @@
+"""Many small tensors in a few flat buffers, so that they cross a link in a few copies."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from balancedp.comm.buckets import Bucket
+from balancedp.comm.copies import send
+from balancedp.comm.tensor_list import TensorList
+
+
+class FlatBuffers:
+    """Tensors in transit, cut off from autograd. Large ones are not copied until they move."""
+
+    def __init__(self, buckets: Sequence[Bucket], flats: list[Tensor]) -> None:
+        self.buckets, self.flats = buckets, flats
+
+    @classmethod
+    def pack(cls, tensors: Sequence[Tensor]) -> "FlatBuffers":
+        buckets = (tensors if isinstance(tensors, TensorList) else TensorList(tensors)).buckets()
+        with torch.no_grad():
+            flats = [
+                bucket.pack([tensors[k] for k in bucket.members], bucket.device)
+                if bucket.slots
+                else tensors[bucket.members[0]].detach()
+                for bucket in buckets
+            ]
+        return cls(buckets, flats)
+
+    def to(self, device: torch.device, *, copy: bool = False) -> "FlatBuffers":
+        """With `copy`, the result shares no memory."""
+        moved = [send(flat, device) for flat in self.flats]
+        flats = [
+            new.clone() if copy and new is old else new
+            for new, old in zip(moved, self.flats, strict=True)
+        ]
+        return FlatBuffers(self.buckets, flats)
+
+    def apart(self) -> "FlatBuffers":
+        """For one that has just been packed: with copies of the tensors that go alone."""
+        pairs = zip(self.buckets, self.flats, strict=True)
+        return FlatBuffers(
+            self.buckets, [flat if each.slots else flat.clone() for each, flat in pairs]
+        )
+
+    def unpack(self) -> list[Tensor]:
+        if len(self.buckets) == 1:
+            return self.buckets[0].views(self.flats[0])
+        found: dict[int, Tensor] = {}
+        for bucket, flat in zip(self.buckets, self.flats, strict=True):
+            found.update(zip(bucket.members, bucket.views(flat), strict=True))
+        return [found[index] for index in range(len(found))]
+
+
+def send_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """The tensors on `device`, in few copies and with no gradient."""
+    if all(tensor.device == device for tensor in tensors):
+        return [tensor.detach() for tensor in tensors]
+    return FlatBuffers.pack(tensors).to(device).unpack()

@@ -1,0 +1,122 @@
+"""Sums the replicas' gradients on the devices that hold the originals."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from balancedp.comm.buckets import BUCKET_BYTES, Bucket, is_dense
+from balancedp.comm.copies import send
+from balancedp.comm.tensor_list import TensorList
+from balancedp.reduce.dispatch import weighted_sum
+
+Gradients = list[Tensor | None]
+Coefficients = Sequence[float] | Tensor
+GRADIENT_ALIGNMENT = 16  # bytes; an optimizer's elementwise kernels load no more at once
+
+
+def reduce_gradients(
+    originals: TensorList, replicas: Sequence[Gradients], coefficients: Coefficients
+) -> Gradients:
+    """For each original, the weighted sum of its gradients; None where no replica has one.
+
+    It goes bucket by bucket and empties `replicas` on the way, so that staging stays small.
+    """
+    totals: Gradients = [None] * len(originals)
+    packable = tuple(_sum_odd_ones(originals, replicas, coefficients, totals))
+    dense = originals.part(packable)
+    # A small model must not need several times its size for staging.
+    limit = min(BUCKET_BYTES, max(1 << 20, dense.nbytes // 4))
+    for bucket in dense.buckets(limit, GRADIENT_ALIGNMENT):
+        members = [packable[position] for position in bucket.members]
+        rows = [[gradients[k] for k in members] for gradients in replicas]
+        if bucket.slots:
+            sums = bucket.views(_sum_bucket(bucket, rows, coefficients))
+        else:
+            sums = [
+                _sum_alone(originals[members[0]], [row[0] for row in rows], coefficients, limit)
+            ]
+        for k, total in zip(members, sums, strict=True):
+            totals[k] = total
+        for gradients in replicas:
+            for k in members:
+                gradients[k] = None
+    return totals
+
+
+def _sum_odd_ones(
+    originals: TensorList,
+    replicas: Sequence[Gradients],
+    coefficients: Coefficients,
+    totals: Gradients,
+) -> list[int]:
+    """Fills in the totals that need no bucket or fit in none. Returns the other positions."""
+    count = len(originals)
+    reached = {k for own in replicas for k, grad in enumerate(own[:count]) if grad is not None}
+    unweighted = not isinstance(coefficients, Tensor) and list(coefficients) == [1]
+    differentiable, packable = torch.is_grad_enabled(), []
+    plain = not differentiable and all(map(are_plain, replicas))
+    if plain and not unweighted:
+        return sorted(reached)
+    for k in sorted(reached):
+        grads, original = [own[k] for own in replicas], originals[k]
+        first = grads[0]
+        if unweighted and first is not None and first.device == original.device:
+            totals[k] = first if first.dtype == original.dtype else first.to(original.dtype)
+        elif differentiable or not (plain or are_plain(grads)):
+            totals[k] = _sum_in_torch(original, grads, coefficients)
+        else:
+            packable.append(k)
+    return packable
+
+
+def are_plain(grads: Gradients) -> bool:
+    """Not sparse, and not batched."""
+    present = [grad for grad in grads if grad is not None]
+    return {Tensor}.issuperset(map(type, present)) and all(map(torch._C._has_storage, present))
+
+
+def chosen(
+    coefficients: Coefficients, device_indices: list[int], device: torch.device
+) -> Coefficients:
+    if not isinstance(coefficients, Tensor):
+        return [coefficients[device_index] for device_index in device_indices]
+    if len(device_indices) < len(coefficients):
+        coefficients = torch.stack([coefficients[device_index] for device_index in device_indices])
+    return send(coefficients, device)
+
+
+def _sum_bucket(bucket: Bucket, rows: list[Gradients], coefficients: Coefficients) -> Tensor:
+    device_indices, flats = [], []
+    for device_index, row in enumerate(rows):
+        first = next((grad for grad in row if grad is not None), None)
+        if first is not None:
+            device_indices.append(device_index)
+            flats.append(send(bucket.pack(row, first.device), bucket.device))
+    return weighted_sum(flats, chosen(coefficients, device_indices, bucket.device), out=flats[0])
+
+
+def _sum_alone(
+    original: Tensor, grads: Gradients, coefficients: Coefficients, limit: int
+) -> Tensor:
+    """One large tensor, in slices of `limit` bytes."""
+    device_indices = [device_index for device_index, grad in enumerate(grads) if grad is not None]
+    present = [grad for grad in grads if grad is not None]
+    if not is_dense(original) or not original.numel():
+        return _sum_in_torch(original, grads, coefficients)
+    total = torch.empty_like(original, requires_grad=False)
+    factors = chosen(coefficients, device_indices, total.device)
+    rows = max(1, len(total) * limit // total.nbytes)
+    for start in range(0, len(total), rows):
+        parts = [send(grad[start : start + rows].to(total.dtype), total.device) for grad in present]
+        weighted_sum(parts, factors, out=total[start : start + rows])
+    return total
+
+
+def _sum_in_torch(original: Tensor, grads: Gradients, coefficients: Coefficients) -> Tensor:
+    """For gradients that are sparse, or that autograd must differentiate again."""
+    device_indices = [device_index for device_index, grad in enumerate(grads) if grad is not None]
+    parts = [send(grad.to(original.dtype), original.device) for grad in grads if grad is not None]
+    if len({part.layout for part in parts}) > 1:
+        parts = [part.to_dense() for part in parts]
+    return weighted_sum(parts, chosen(coefficients, device_indices, original.device))

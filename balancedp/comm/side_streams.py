@@ -1,0 +1,162 @@
+"""Copies on side streams, which run while the devices compute.
+
+Each copy waits for its producer, its consumer waits for it, and the allocator is told of every
+stream that uses a tensor other than the one that allocated it.
+"""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from balancedp.comm.buckets import BUCKET_BYTES, in_memory_order
+from balancedp.comm.peers import THROUGH_HOST
+from balancedp.comm.streams import Streams
+from balancedp.hardware.timer import Timer
+
+_STAGES, _LEAST_CHUNK = 8, 32 << 10  # a relay passes on one chunk while it receives the next
+_MOST_PINNED = 256 << 20  # bytes in flight; torch keeps pinned memory for good
+
+_current = torch.accelerator.current_stream
+
+
+@functools.cache
+def _side(device: torch.device, role: Hashable) -> torch.Stream:
+    return torch.Stream(device)
+
+
+@functools.cache
+def _are_peers(source: torch.device, target: torch.device) -> bool:
+    ask = getattr(torch.get_device_module(source), "can_device_access_peer", None)
+    return ask is None or bool(ask(source.index, target.index))
+
+
+def _is_direct(source: torch.device, target: torch.device) -> bool:
+    return (source, target) not in THROUGH_HOST and _are_peers(source, target)
+
+
+class Broadcast:
+    """From one accelerator to others. Peers form a chain, so that the source sends only once.
+
+    The others share one download into pinned memory.
+    """
+
+    def __init__(self, source: torch.device) -> None:
+        self._source = source
+        self._senders: set[torch.device] = set()
+        self._pinned: deque[tuple[int, list[torch.Event]]] = deque()
+
+    def send(
+        self,
+        tensors: Sequence[Tensor],
+        targets: Sequence[torch.device],
+        timers: Mapping[torch.device, Sequence[Timer]],
+    ) -> list[list[Tensor]]:
+        """Each target's copies of dense `tensors`, for use on its current stream."""
+        copies = [[torch.empty_like(t, device=target) for t in tensors] for target in targets]
+        chain, hosted = [self._source], list[torch.device]()
+        for target in targets:
+            (chain if _is_direct(chain[-1], target) else hosted).append(target)
+        held = {self._source: tensors, **dict(zip(targets, copies, strict=True))}
+        senders = chain[:-1] or chain
+        self._senders.update(senders)
+        for sender in senders:
+            for tensor in held[sender]:
+                tensor.record_stream(_side(sender, "out"))
+        _side(self._source, "out").wait_stream(_current(self._source))
+        for target in targets:
+            inlet = _side(target, "in")
+            inlet.wait_stream(_current(target))
+            inlet.wait_stream(_current(self._source))
+            for timer in timers.get(target, ()):
+                timer.start(inlet)
+        try:
+            with Streams(held).kept():
+                for chunk in _chunks(held, staged=len(chain) > 2 or bool(hosted)):
+                    self._pass_on(chunk, chain, hosted)
+        finally:
+            for target in targets:
+                for timer in timers.get(target, ()):
+                    timer.stop(_side(target, "in"))
+                _current(target).wait_stream(_side(target, "in"))
+        return copies
+
+    def finish(self) -> None:
+        """Before anything may write what was sent."""
+        while self._senders:
+            sender = self._senders.pop()
+            _current(sender).wait_stream(_side(sender, "out"))
+
+    def _pass_on(
+        self,
+        chunk: Mapping[torch.device, Tensor],
+        chain: Sequence[torch.device],
+        hosted: Sequence[torch.device],
+    ) -> None:
+        for sender, receiver in itertools.pairwise(chain):
+            if sender != self._source:
+                _side(sender, "out").wait_stream(_side(sender, "in"))
+            torch.accelerator.set_stream(_side(sender, "out"))
+            torch.accelerator.set_stream(_side(receiver, "in"))
+            chunk[receiver].copy_(chunk[sender], non_blocking=True)
+        if not hosted:
+            return
+        while sum(size for size, _ in self._pinned) > _MOST_PINNED:
+            for event in self._pinned.popleft()[1]:
+                event.synchronize()
+        outlet, inlets = _side(self._source, "out"), [_side(target, "in") for target in hosted]
+        _through_host(chunk[self._source], outlet, [chunk[target] for target in hosted], inlets)
+        self._pinned.append((chunk[self._source].nbytes, [s.record_event() for s in inlets]))
+
+
+def _chunks(
+    held: Mapping[torch.device, Sequence[Tensor]], *, staged: bool
+) -> Iterator[dict[torch.device, Tensor]]:
+    total = sum(tensor.nbytes for tensor in next(iter(held.values())))
+    most = min(BUCKET_BYTES, max(_LEAST_CHUNK, total // _STAGES))
+    for row in zip(*held.values(), strict=True):
+        count = -(-row[0].nbytes // most) if staged else 1
+        parts = [in_memory_order(t).chunk(count) if count > 1 else [t] for t in row]
+        yield from (dict(zip(held, each, strict=True)) for each in zip(*parts, strict=True))
+
+
+def _through_host(
+    tensor: Tensor, outlet: torch.Stream, copies: Sequence[Tensor], inlets: Sequence[torch.Stream]
+) -> None:
+    """torch reuses a pinned block only once the copies that it saw on it have ended."""
+    pinned = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu", pin_memory=True)
+    torch.accelerator.set_stream(outlet)
+    pinned.copy_(in_memory_order(tensor), non_blocking=True)
+    for copy, inlet in zip(copies, inlets, strict=True):
+        inlet.wait_stream(outlet)
+        torch.accelerator.set_stream(inlet)
+        in_memory_order(copy).copy_(pinned, non_blocking=True)
+
+
+class AsyncCopy:
+    """A dense tensor on its way from one accelerator to another. Nobody may write it again."""
+
+    def __init__(self, tensor: Tensor, target: torch.device) -> None:
+        source = tensor.device
+        outlet, inlet = _side(source, "out"), _side(target, source)
+        outlet.wait_stream(_current(source))
+        tensor.record_stream(outlet)
+        with Streams([source, target]).kept():
+            torch.accelerator.set_stream(inlet)
+            self._copy = torch.empty_like(tensor, device=target)
+            if _is_direct(source, target):
+                torch.accelerator.set_stream(outlet)
+                self._copy.copy_(tensor, non_blocking=True)
+            else:
+                _through_host(tensor, outlet, [self._copy], [inlet])
+        self._arrived = inlet.record_event()
+
+    def receive(self) -> Tensor:
+        """For use on the target's current stream."""
+        stream = _current(self._copy.device)
+        stream.wait_event(self._arrived)
+        self._copy.record_stream(stream)
+        return self._copy

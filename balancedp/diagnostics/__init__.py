@@ -1,0 +1,1 @@
+"""This package explains the wrapper to its user: `verify` and the reports."""

@@ -1,0 +1,185 @@
+"""Follows each backward pass, so that one rank's failure neither hangs nor misleads the others."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from balancedp.comm.copies import send
+from balancedp.distributed.channel import Channel
+from balancedp.distributed.nodes import tie
+from balancedp.hardware.timer import Timer
+
+_CLEARED = "The gradients were incomplete, and have been cleared on every rank."
+_FINISHING = "finishing a backward pass"
+
+
+class BackwardMonitor:
+    """DDP averages the module's gradients, and this averages those of the loss module."""
+
+    def __init__(self, ddp: DistributedDataParallel, channel: Channel, loss_fn: Any) -> None:
+        self._ddp: Any = weakref.proxy(ddp)
+        self._channel = channel
+        self._reduced, sparse = ddp._build_params_for_reducer()
+        self._sparse = {id(p) for p, flag in zip(self._reduced, sparse, strict=True) if flag}
+        own = set(map(id, ddp.module.parameters()))
+        others = loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ()
+        self._of_loss = [p for p in others if id(p) not in own]
+        self._all: list[Tensor] = [*self._reduced, *ddp._delay_all_reduce_params, *self._of_loss]
+        self.delivered: set[int] = set()  # ids of the parameters that backward has reached
+        self._used: set[int] = set()  # in any step
+        with torch.inference_mode(False):  # a copy of the wrapper comes here in its first call
+            self._nodes = {id(p): get_gradient_edge(p).node for p in self._all if p.requires_grad}
+        for key, node in self._nodes.items():
+            handle = node.register_hook(partial(_note, self.delivered, key))
+            weakref.finalize(self, handle.remove)
+        self._timers: list[Timer] = []
+        self._syncing = self._by_user = False
+        self.running = False  # a backward pass has begun, and has not computed everything
+        self.computed = False  # what is left of it is the wait for the others
+
+    @property
+    def will_sync(self) -> bool:
+        return bool(self._ddp.require_backward_grad_sync)
+
+    def broadcast_loss(self) -> None:
+        for parameter in self._of_loss:
+            self._in_place(parameter.detach(), partial(dist.broadcast, group_src=0))
+
+    def expect(self, *, by_user: bool) -> None:
+        """After a forward pass with gradients."""
+        self._syncing, self._by_user = self.will_sync, by_user
+        self.computed = False
+        self.delivered.clear()
+        self._channel.unfinished.add(self)
+
+    def begin(self, timer: Timer) -> None:
+        """From a node at the root of the graph."""
+        if not self.running:
+            self.running = True
+            _after_backward(self._computed)  # before DDP queues its wait for the others
+        if timer not in self._timers:
+            self._timers.append(timer)
+            timer.start()
+
+    def tie(self, inputs: Sequence[Tensor], begin: Callable[[], None], shown: Tensor) -> Tensor:
+        static = self._ddp.static_graph and self._used
+        visited = [p for p in self._all if p.requires_grad and (not static or id(p) in self._used)]
+        return tie(shown, [*visited, *inputs], self._zero, begin)
+
+    def check_last(self) -> None:
+        """Before a forward pass: the user's own backward may have left the others waiting."""
+        if torch._C._current_graph_task_id() != -1:
+            return
+        if self._by_user and self._syncing:
+            if self.running:  # it raised, and the user has caught that
+                self.abandon(RuntimeError("its backward pass raised an error"))
+            elif self.delivered:
+                self.conclude()
+        self.running, self._timers = False, []
+
+    def conclude(self) -> None:
+        """After a backward pass that succeeded here. Raises if it failed on any rank."""
+        self._by_user = False  # as in DDP, a further backward pass concerns this rank alone
+        self._channel.unfinished.discard(self)
+        if missing := self._missing():
+            names = [name for name, p in self._ddp.module.named_parameters() if id(p) in missing]
+            error = RuntimeError(
+                f"{len(names)} parameters got no gradient, such as {names[:4]}, so DDP cannot "
+                "finish this step. Pass find_unused_parameters=True, or freeze them before "
+                "wrapping the module."
+            )
+            self.abandon(error)
+            raise error
+        self._used |= self.delivered
+        self.delivered.clear()
+        try:
+            everyone = self._channel.exchange(_FINISHING, self._used_by_loss())
+        except Exception as error:
+            self._clear(error)
+            raise
+        for parameter, *flags in (
+            zip(self._of_loss, *everyone, strict=True) if self._syncing else ()
+        ):
+            if any(flags):
+                grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = grad.to_dense().div_(self._channel.size)
+                self._in_place(parameter.grad, dist.all_reduce)
+
+    def abandon(self, error: Exception) -> None:
+        """Takes part in the all-reduces that are left, and then makes every rank raise."""
+        self._by_user = False
+        waiting = [p for p in self._all if p.requires_grad and id(p) not in self.delivered]
+        for parameter in waiting if self._syncing else ():
+            # DDP objects to those that it has already found to be unused.
+            with contextlib.suppress(RuntimeError), torch.enable_grad():
+                tie(parameter.new_zeros(()), [parameter], self._zero).backward()
+        self._clear(error)
+        self._channel.fail(error)
+
+    def recovered(self) -> None:
+        """The first backward pass raised, and a second has completed it."""
+        self.running, self._timers = False, []
+
+    def _computed(self) -> None:
+        self.running, self.computed = False, True
+        while self._timers:
+            self._timers.pop().stop()
+        if not (self._syncing and self.delivered) or self._missing():
+            return
+        if self._by_user:
+            _after_backward(self.conclude)
+        # DDP's wait is all that is left, and it allocates only for parameters without a gradient.
+        alone = list(self._channel.unfinished) == [self]
+        if alone and all(p.grad is not None for p in self._reduced):
+            self._channel.post(_FINISHING, self._used_by_loss())
+
+    def _used_by_loss(self) -> list[bool]:
+        return [p.grad is not None for p in self._of_loss]
+
+    def _missing(self) -> set[int]:
+        """The parameters that DDP still waits for."""
+        if not self._syncing or self._ddp.find_unused_parameters or self._ddp.static_graph:
+            return set()
+        if not any(p.requires_grad for p in self._reduced):  # a GAN's critic: DDP never begins
+            return set()
+        return set(map(id, self._reduced)) - self.delivered
+
+    def _clear(self, error: Exception) -> None:
+        error.add_note(_CLEARED)
+        self._channel.unfinished.discard(self)
+        self.running, self._timers = False, []
+        self.delivered.clear()
+        for parameter in self._all:
+            parameter.grad = None
+        if self._syncing:
+            self._ddp.reducer._reset_state()
+
+    def _zero(self, tensor: Tensor) -> Tensor | None:
+        """None where it will do, so that a parameter that no rank uses keeps no gradient."""
+        if id(tensor) in self._sparse:
+            rows = torch.empty(1, 0, dtype=torch.long, device=tensor.device)
+            return torch.sparse_coo_tensor(rows, tensor[:0], tensor.shape, check_invariants=False)
+        needed = tensor._backward_hooks or id(tensor) not in self._nodes
+        return torch.zeros_like(tensor) if needed else None
+
+    def _in_place(self, tensor: Tensor, collective: Callable[..., Any]) -> None:
+        staged = send(tensor, self._ddp.device).contiguous()
+        with self._channel.collective():
+            collective(staged, group=self._ddp.process_group)
+        tensor.copy_(staged)
+
+
+def _note(delivered: set[int], key: int, *_: Any) -> None:
+    delivered.add(key)
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

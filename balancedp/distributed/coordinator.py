@@ -1,0 +1,162 @@
+"""Keeps one wrapper's samplers in step across the ranks."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from balancedp.distributed.channel import Channel
+from balancedp.distributed.cursor import EpochCursor, GlobalBatch
+from balancedp.distributed.order import EpochOrder
+from balancedp.distributed.sampler import BalancedBatchSampler
+from balancedp.distributed.shares import RankShares, Shares
+from balancedp.planning.plan import Sizes
+
+
+class _Position(NamedTuple):
+    """Where one rank is with one sampler."""
+
+    epoch: int
+    first: int
+    fingerprint: int
+    pulled: int  # batches that the loop has received
+    split: int  # a hash of the sizes of the batch in hand
+    issued: int | None  # None once no batch is left to issue
+
+
+@dataclass(frozen=True)
+class SamplerStatus:
+    """What a rank tells the others. Only rank 0's last two fields are filled in."""
+
+    positions: dict[int, _Position]
+    proposal: Shares | None
+    candidates: list[GlobalBatch]  # the batches that this call may have, if any has stand-ins
+
+
+class SamplerCoordinator:
+    def __init__(self, rank_shares: RankShares) -> None:
+        self.rank_shares = rank_shares
+        self._samplers = weakref.WeakValueDictionary[int, BalancedBatchSampler]()
+        self._serials = itertools.count()
+        self.in_use = False
+        self._offered: list[GlobalBatch] = []
+
+    def new_sampler(self, order: EpochOrder, channel: Channel) -> BalancedBatchSampler:
+        values = asdict(order)
+        values["len(dataset)"] = values.pop("dataset_length")
+        fix = "Give batch_sampler the whole dataset and the same arguments on every rank."
+        channel.check_alike("making a batch sampler", values, fix)
+        self.in_use = True
+        sampler = self._samplers[next(self._serials)] = BalancedBatchSampler(
+            order, self.rank_shares
+        )
+        return sampler
+
+    def expected(self) -> int:
+        """The samples in this rank's batch in hand; 0 if there is none."""
+        batch = self._in_hand()
+        return batch.given(self.rank_shares.rank) if batch else 0
+
+    def pass_over(self) -> None:
+        """For a call that the other ranks do not hear of."""
+        batch = self._in_hand()
+        if batch is not None and batch.trained is None:
+            batch.trained = False
+
+    def status(self, arrived: int, training: bool) -> SamplerStatus:
+        cursors = self._cursors()
+        positions = {
+            serial: _Position(
+                cursor.epoch,
+                cursor.first,
+                cursor.fingerprint,
+                cursor.reached - cursor.first,
+                hash(batch.sizes) if (batch := cursor.current) else 0,
+                None if cursor.exhausted else cursor.issued,
+            )
+            for serial, cursor in cursors.items()
+            if not cursor.abandoned
+        }
+        if self.rank_shares.rank:
+            return SamplerStatus(positions, None, [])
+        if cursors:
+            next(iter(cursors.values())).note(arrived)
+        offered = self._candidates(training)
+        self._offered = [batch for batch, _ in offered]
+        candidates = [batch.times(rows) for batch, rows in offered]
+        return SamplerStatus(positions, self.rank_shares.proposal, candidates)
+
+    def agree(self, everyone: Sequence[SamplerStatus]) -> None:
+        """Takes on rank 0's shares, from the first batch that no rank has issued yet."""
+        starts, together = {}, True
+        for serial in sorted({serial for each in everyone for serial in each.positions}):
+            positions = [each.positions.get(serial) for each in everyone]
+            issued = [
+                position.issued
+                for position in positions
+                if position and position.issued is not None
+            ]
+            if _in_step(positions) and len(issued) == len(positions):
+                starts[serial] = max(issued)
+            else:  # a rank may be about to issue what another has issued already
+                together &= not issued
+        shares = everyone[0].proposal
+        if shares is not None and together:
+            self.rank_shares.shares, self.rank_shares.proposal = shares, None
+            cursors = self._cursors()
+            for serial, start in starts.items():
+                cursors[serial].change(start, shares)
+
+    def stand_ins(self, first: SamplerStatus, arrived: Sizes, training: bool) -> set[int]:
+        """The ranks whose samples only stand in. A batch is known by its sizes."""
+        for k, batch in enumerate(first.candidates):
+            if batch.explains(arrived):
+                if not self.rank_shares.rank:
+                    self._offered[k].trained = training
+                return {rank for rank, size in enumerate(batch.sizes) if not size}
+        return set()
+
+    def _cursors(self) -> dict[int, EpochCursor]:
+        """The most recently used comes first."""
+        found = [(serial, each._cursor) for serial, each in self._samplers.items() if each._cursor]
+        return dict(sorted(found, key=lambda pair: -pair[1].pulled_at))
+
+    def _in_hand(self) -> GlobalBatch | None:
+        return next((cursor.current for cursor in self._cursors().values()), None)
+
+    def _candidates(self, training: bool) -> list[tuple[GlobalBatch, int]]:
+        """With their rows. Earlier batches too, since a prefetcher may be ahead of the call."""
+        found = []
+        for cursor in self._cursors().values():
+            current, reached = cursor.current, cursor.reached
+            batches = [current] if current and current.trained in (None, training) else []
+            waiting = {
+                batch.sizes: batch
+                for batch in reversed(cursor.batches)
+                if batch.stand_ins and batch.trained is None and batch.start < reached
+            }
+            found += [(batch, cursor.rows) for batch in (*batches, *waiting.values())]
+        return found if any(batch.stand_ins for batch, _ in found) else []
+
+
+def _in_step(positions: Sequence[_Position | None]) -> bool:
+    """False while a thread that prefetches has come further on one rank than on another."""
+    known = [position for position in positions if position]
+    if len(known) < len(positions) or len({position.pulled for position in known}) > 1:
+        return False
+    first = known[0]
+    for rank, position in enumerate(known):
+        if (position.first, position.fingerprint) != (first.first, first.fingerprint):
+            raise RuntimeError(
+                f"the ranks are reading different batches: rank 0 began epoch {first.epoch} at "
+                f"sample {first.first}, and rank {rank} began epoch {position.epoch} at sample "
+                f"{position.first}. Call set_epoch and load_state_dict alike on every rank, and use "
+                "one version of torch."
+            )
+        if position.split != first.split:
+            raise RuntimeError(
+                f"rank 0 and rank {rank} have divided this batch differently, because one began "
+                "its pass over the sampler in an earlier step. Begin each pass at the same step."
+            )
+    return True

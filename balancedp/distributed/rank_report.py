@@ -1,0 +1,46 @@
+"""What a rank tells the others after its forward pass."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from balancedp.batch.rules import Join, Piece, Rule
+from balancedp.batch.tree import Path, walk
+from balancedp.distributed.local import LocalResult
+from balancedp.planning.plan import Sizes
+from balancedp.request.request import Goal, OutputSpec, Request
+
+
+@dataclass(frozen=True)
+class RankReport:
+    passes: Sizes  # none, for an empty batch
+    spec: OutputSpec
+    piece: Piece  # whose value is the scalars, by path
+    tracked: frozenset[Path]  # the scalars that take a gradient
+    terms: float  # that the user's loss over this rank's rows is taken to average
+    assumed: bool  # the recipe comes from no probe
+    unprobed: str | None  # why no probe is possible
+    communicates: bool  # the module's backward may wait for the other ranks
+    doubt: str | None
+    without_result: bool  # the module fails on this rank's empty batch
+    probed: int  # the most units that a probe has had
+
+    @property
+    def size(self) -> int:
+        return sum(self.passes)
+
+
+def is_scalar(rule: Rule | None) -> bool:
+    return rule is not None and rule.settled and rule.join not in (Join.ALONG, Join.ITEMS)
+
+
+def scalars_of(request: Request, share: LocalResult) -> dict[Path, Tensor]:
+    """Those that the ranks must join. The module's other outputs stay as they are."""
+    rules, found = share.spec.rules, {}
+    if request.goal is Goal.LOSS and not share.spec.loss_inside:
+        return {}
+    for path, leaf in walk(share.piece.value, result=True):
+        if isinstance(leaf, Tensor) and is_scalar(rules.get(path)):
+            needed = request.goal is not Goal.OUTPUT or leaf.requires_grad or leaf.numel() == 1
+            found.update({path: leaf} if needed else {})
+    return found

@@ -1,0 +1,60 @@
+"""The shares that all ranks have agreed on, and the sizes that follow from them."""
+
+import functools
+import operator
+import threading
+from collections.abc import Sequence
+
+from balancedp.planning.balancer import Balancer
+from balancedp.planning.history import Timing
+from balancedp.planning.plan import Granularity, Sizes, proportional_split
+
+Shares = tuple[float, ...]
+RankTiming = tuple[int, float, float]  # one rank's step: samples, seconds, and the size of a sample
+
+
+class RankShares:
+    """Only rank 0 plans, since hosts may round differently. The others take its shares."""
+
+    def __init__(
+        self, rank: int, ranks: int, shares: Shares | None, granularity: Granularity
+    ) -> None:
+        self.rank, self.ranks, self.granularity = rank, ranks, granularity
+        self.fixed = shares is not None
+        self.shares: Shares = shares or (1.0,) * ranks
+        self.proposal: Shares | None = None  # rank 0's, for its next message
+        self.lock = threading.RLock()  # no batch is issued while the ranks agree on a change
+        self._balancer = Balancer([1.0] * ranks, keep_all=True) if rank == 0 else None
+
+    def sizes(self, shares: Shares, total: int) -> Sizes:
+        return _sizes(shares, total, self.granularity, self.fixed)
+
+    def observe(self, timings: Sequence[RankTiming]) -> None:
+        """Takes a step in which every rank worked."""
+        if self._balancer is None or self.fixed or self.ranks == 1:
+            return
+        sizes, seconds, scales = zip(*timings, strict=True)
+        total = sum(sizes)
+        scale = sum(map(operator.mul, scales, sizes)) / total
+        self._balancer.observe(Timing(sizes, seconds, (0.0,) * self.ranks, max(seconds), scale))
+        typical = self._balancer.typical_total or total
+        self.propose(self._balancer.sizes(typical, self.granularity, scale))
+
+    def propose(self, shares: Sequence[float]) -> None:
+        if self.rank == 0 and not self.fixed and all(shares):
+            own, new = sum(self.shares), sum(shares)
+            moved = any(a * new != b * own for a, b in zip(self.shares, shares, strict=True))
+            self.proposal = tuple(shares) if moved else None
+
+
+@functools.lru_cache(maxsize=64)
+def _sizes(shares: Shares, total: int, granularity: Granularity, fixed: bool) -> Sizes:
+    """Unless the shares are the user's, no rank goes empty where there are enough samples."""
+    sizes = proportional_split(shares, total, granularity)
+    rest = total - granularity.least * len(shares)
+    if fixed or all(sizes) or rest < 0:
+        return sizes
+    return tuple(
+        granularity.least + n
+        for n in proportional_split(shares, rest, Granularity(granularity.step))
+    )

@@ -1,0 +1,197 @@
+"""Gives each of a rank's results its weight in the global batch."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balancedp.batch.join import Joiner
+from balancedp.batch.roles import Kind
+from balancedp.batch.rules import Join, OutputMismatchError, Piece, Rule, Rules
+from balancedp.batch.tree import Path, map_tensors, transform, walk
+from balancedp.comm.copies import send
+from balancedp.distributed.channel import Channel
+from balancedp.distributed.nodes import Factor, reweigh
+from balancedp.distributed.objects import within
+from balancedp.distributed.rank_report import RankReport, is_scalar
+from balancedp.distributed.unprobed import BY_SAMPLES
+from balancedp.probe.result import unknown_coefficient
+from balancedp.request.request import Goal, OutputSpec, Request
+from balancedp.runtime.graph import loss_of_gathered
+
+
+@dataclass
+class LossWeighting:
+    """DDP divides by the number of ranks, so each gradient here is that many times its share."""
+
+    request: Request
+    channel: Channel
+    reports: dict[int, RankReport]  # of the ranks whose samples count
+    begin: Callable[[], None]  # called when backward reaches a result
+    tie: Callable[[Tensor], Tensor]
+    doubt: str | None = None
+
+    @cached_property
+    def leader(self) -> int:
+        return max(self.reports, key=lambda rank: self.reports[rank].size)
+
+    @property
+    def spec(self) -> OutputSpec:
+        return self.reports[self.leader].spec
+
+    @property
+    def rules(self) -> Rules:
+        return self.spec.rules
+
+    @property
+    def idle(self) -> bool:
+        return self.channel.rank not in self.reports
+
+    @cached_property
+    def row_factor(self) -> float:
+        """For results with a row for each sample, of which the user will take a mean or sum."""
+        if self.idle:
+            return 0.0
+        if self.request.settings.reduction == "sum":
+            return float(self.channel.size)
+        total = sum(report.terms for report in self.reports.values())
+        return self.reports[self.channel.rank].terms * self.channel.size / (total or 1.0)
+
+    def weighed(self, value: Any) -> Any:
+        return transform(value, self._leaf, result=True)
+
+    def without_result(self, value: Any) -> Any:
+        """The leader's result without its samples, for a rank whose module gave none."""
+
+        def emptied(path: Path, leaf: Any) -> Any:
+            rule = self.rules.get(path, Rule(Join.ALONG, self.request.settings.dim))
+            if rule.join is Join.ITEMS:
+                return type(leaf)()
+            has_rows = isinstance(leaf, Tensor) and leaf.dim() > max(rule.dim, 0)
+            return leaf.narrow(rule.dim, 0, 0) if has_rows and not is_scalar(rule) else leaf
+
+        def is_items(path: Path) -> bool:
+            return self.rules.get(path) == Rule(Join.ITEMS)
+
+        self.channel.expect_exchange()
+        message: Any = None
+        if self.channel.rank == self.leader:
+            empty = transform(value, emptied, result=True, whole=is_items)
+            message = empty, _tracked(empty)
+        shell, tracked = self.channel.exchange("describing its result", message)[self.leader]
+
+        def placed(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            here = self._fetch([leaf])[0]
+            return self.tie(here) if path in tracked else here
+
+        return value if value is not None else transform(shell, placed, result=True)
+
+    def gathered(self, output: Any) -> tuple[Any, Callable[[], None]]:
+        """loss_fn of all ranks' outputs, and what commits its buffers."""
+        request, channel = self.request, self.channel
+        channel.expect_exchange()
+        _, kwargs = request.batch.arguments(request.batch.leaves)
+        target = {key: kwargs[key] for key in kwargs.keys() & {"target"}}
+        own = output, target, _target_rules(request)
+        parts = channel.exchange("gathering outputs", None if self.idle else own)
+        channel.expect_exchange()
+        scale = partial(self._reweighed, factor=channel.size)
+        parts[channel.rank] = map_tensors(output, scale, result=True), *own[1:]
+        sent: dict[int, Any] = {rank: parts[rank] for rank in self.reports}
+        outputs = self._join([sent[rank][0] for rank in sent], self.rules)
+        target_rules = sent[self.leader][2]
+        targets = self._join([sent[rank][1] for rank in sent], target_rules, as_stock=True)
+        value, commit = loss_of_gathered(request, outputs, list(targets.values()))
+        tracked = set().union(*channel.exchange("computing a gathered loss", _tracked(value)))
+
+        def tied(path: Path, leaf: Any) -> Any:
+            return leaf + self.tie(torch.zeros_like(leaf)) if path in tracked else leaf
+
+        return transform(value, tied, result=True) if self.idle else value, commit
+
+    def _leaf(self, path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return within(leaf, self._rows)
+        reports = self.reports.values()
+        tracked = any(path in report.tracked for report in reports)
+        own_output = self.request.goal is Goal.OUTPUT
+        if not is_scalar(self.rules.get(path)) or (own_output and not tracked):
+            return self._rows(leaf)
+        whole = self._scalar(path, leaf)
+        shown = leaf if own_output and not self.idle else whole
+        if whole.requires_grad:
+            return reweigh(whole, Factor(self.channel.size), shown, self.begin)
+        return self._weightless(leaf, shown) if tracked else shown
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        if self.idle and tensor.requires_grad:
+            return self._weightless(tensor, tensor)
+        return self._reweighed(tensor, self.row_factor)
+
+    def _reweighed(self, tensor: Tensor, factor: float) -> Tensor:
+        return reweigh(tensor, Factor(factor), None, self.begin) if tensor.requires_grad else tensor
+
+    def _weightless(self, own: Tensor, shown: Tensor) -> Tensor:
+        """Past the module where that is safe, since 0 times the gradient of 0 / 0 is NaN."""
+        leader = self.reports[self.leader]
+        if own.requires_grad and (
+            leader.communicates or (leader.unprobed and own.isfinite().all())
+        ):
+            return reweigh(own, Factor(0), shown, self.begin)
+        return self.tie(shown)
+
+    def _scalar(self, path: Path, own: Tensor) -> Tensor:
+        values = [
+            own if rank == self.channel.rank else report.piece.value.get(path)
+            for rank, report in self.reports.items()
+        ]
+        if any(value is None for value in values):  # one rank's batch took another branch
+            values = [torch.zeros_like(own) if value is None else value for value in values]
+        try:
+            return self._join_at(path, values, self.rules[path])
+        except (OutputMismatchError, KeyError):
+            if not self.reports[self.leader].assumed:
+                raise OutputMismatchError(path) from None
+        self.doubt = unknown_coefficient(path)
+        return self._join_at(path, values, BY_SAMPLES)
+
+    def _join_at(self, path: Path, values: Sequence[Any], rule: Rule) -> Tensor:
+        with torch.autocast(self.request.settings.first_device.type, enabled=False):
+            return self._joiner(values, {}, False).tensor(path, list(values), rule)
+
+    def _join(self, values: Sequence[Any], rules: Rules, *, as_stock: bool = False) -> Any:
+        with torch.autocast(self.request.settings.first_device.type, enabled=False):
+            return self._joiner(values, rules, as_stock).join()
+
+    def _joiner(self, values: Sequence[Any], rules: Rules, as_stock: bool) -> Joiner:
+        reports = self.reports.values()
+        starts = itertools.accumulate((report.size for report in reports), initial=0)
+        pieces: list[Piece] = [
+            replace(report.piece, start=start, size=report.size, value=value)
+            for report, start, value in zip(reports, starts, values, strict=False)
+        ]
+        return Joiner(pieces, rules, self._fetch, self.request.settings.dim, 1, as_stock)
+
+    def _fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [send(tensor, self.request.settings.first_device) for tensor in tensors]
+
+
+def _tracked(value: Any) -> set[Path]:
+    leaves = walk(value, result=True)
+    return {path for path, leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad}
+
+
+def _target_rules(request: Request) -> Rules:
+    """The ranks' targets are joined as the batch would have been cut."""
+    joins = {Kind.CUT: Join.ALONG, Kind.ITEMS: Join.ITEMS}
+    return {
+        path: Rule(joins.get(role.kind, Join.CONSTANT), role.dim)
+        for path, role in zip(request.batch.paths, request.batch.layout.roles, strict=True)
+        if path[0] == "target"
+    }

@@ -1,1 +1,0 @@
-"""Runs one call on several devices."""

@@ -1,0 +1,177 @@
+"""Tests whether loss_fn decomposes over pieces, on outputs that are held fixed."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balancedp.batch.infer import RuleInference, Trial, close, confirm_sums, has_sums
+from balancedp.batch.rules import Join, Rule, Rules, find_loss
+from balancedp.batch.split import Span
+from balancedp.batch.tree import Path, map_tensors, transform, walk
+from balancedp.probe.dry_run import DryRun, DryRunOutput
+
+_FREE_BYTES = 1 << 20  # of outputs, on which the whole batch is tested whatever the shards are
+_MOST_BYTES = 32 << 20
+_MOST_UNITS = 1024
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One call of loss_fn. `output` builds its first argument from the fixed tensors."""
+
+    trial: Trial
+    output: Callable[[], Any]
+    target: list[Any]
+
+
+class LossProbe:
+    def __init__(
+        self, dry_run: DryRun, runs: Sequence[DryRunOutput], outputs: Rules, loose: float
+    ) -> None:
+        """`runs` are the two pieces and their union. `loose` is the module's own tolerance."""
+        self._dry_run, self._runs, self._outputs, self._loose = dry_run, runs, outputs, loose
+        union = runs[2].trial
+        self._fixed: dict[Path, Tensor] = {}
+        self._all_fixed = True
+        with torch.inference_mode(False):
+            for path, leaf in walk(union.value, result=True):
+                if not isinstance(leaf, Tensor):
+                    continue
+                grows = path in outputs and outputs[path].join is Join.ALONG
+                if grows and not union.counter.origin(leaf).labels:
+                    self._fixed[path] = dry_run.widened(leaf.detach())
+                else:
+                    self._all_fixed = False
+
+    def on_the_pieces(self) -> Rules:
+        """With parts of the union's outputs, so that only the loss's own rounding differs."""
+        fixed = {path: _tracked(tensor) for path, tensor in self._fixed.items()}
+
+        def part(device_index: int, path: Path, leaf: Any) -> Any:
+            if path not in fixed:
+                return leaf
+            dim = self._outputs[path].dim
+            start = fixed[path].shape[dim] - leaf.shape[dim] if device_index == 1 else 0
+            return fixed[path].narrow(dim, start, leaf.shape[dim]).clone()
+
+        cases = [
+            _Case(
+                r.trial, partial(transform, r.trial.value, partial(part, k), result=True), r.target
+            )
+            for k, r in enumerate(self._runs)
+        ]
+        return self._judge(cases, list(fixed.values()))
+
+    def on_many_targets(self, samples: range, offset: int) -> Rules:
+        """With the few outputs repeated, since a rare object or a top-k shows only in numbers.
+
+        Empty where the outputs cannot be repeated, or no more samples can be afforded.
+        """
+        dry_run, union = self._dry_run, self._runs[2].trial
+        even = {self._outputs[path].rows for path in self._fixed}
+        if (
+            not self._all_fixed
+            or not all(rows and rows % 1 == 0 for rows in even)
+            or not even
+            or len(self._outputs) != len(self._fixed)
+        ):
+            return {}
+        unit, settings = dry_run.unit, dry_run.request.settings
+        each = sum(t.numel() * t.itemsize for t in self._fixed.values()) / union.size * unit
+        units = len(samples) // unit
+        if units * each > _FREE_BYTES:
+            units = min(units // (2 * len(settings.devices)), int(_MOST_BYTES / each))
+        cap = max(limit or len(samples) for limit in settings.max_micro_batch) // unit
+        units = min(units, cap, _MOST_UNITS)
+        if units * unit <= union.size:
+            return {}
+        cut = units * 2 // 5
+        slack = len(samples) // unit - units
+        shift = offset * cut % (slack + 1) * unit
+        first = samples.start + shift, cut * unit
+        second = samples.start + (slack + cut) * unit, (units - cut) * unit
+        rules = self._repeated(first, second)
+        for span in (first, second) if has_sums(rules) else ():
+            half = span[0], min(span[1], cap // 2 * unit)
+            rules = confirm_sums(rules, self._repeated(half, half))
+        return rules
+
+    def _repeated(self, first: Span, second: Span) -> Rules:
+        dry_run, union = self._dry_run, self._runs[2].trial
+        rows: dict[tuple[int, Path], Tensor] = {}
+        for device_index, (start, size) in enumerate((first, second)):
+            for path, tensor in self._fixed.items():
+                dim = self._outputs[path].dim
+                each = tensor.shape[dim] // union.size
+                index = torch.arange(start * each, (start + size) * each, device=tensor.device)
+                rows[device_index, path] = _tracked(
+                    tensor.index_select(dim, index % tensor.shape[dim])
+                )
+
+        def part(device_indices: Sequence[int], path: Path, leaf: Any) -> Any:
+            if path not in self._fixed:
+                return leaf
+            return torch.cat(
+                [rows[device_index, path] for device_index in device_indices],
+                self._outputs[path].dim,
+            )
+
+        cases = []
+        for device_indices in ((0,), (1,), (0, 1)):
+            spans = [(first, second)[device_index] for device_index in device_indices]
+            trial, target = dry_run.targets(spans)
+            output = partial(transform, union.value, partial(part, device_indices), result=True)
+            cases.append(_Case(trial, output, target))
+        return self._judge(cases, list(rows.values()))
+
+    def _judge(self, cases: Sequence[_Case], fixed: list[Tensor]) -> Rules:
+        dry_run, trials = self._dry_run, []
+        dry_run.epsilon = 0.0
+        for case in cases:
+            replica = dry_run.replica()
+            with dry_run.modes(case.trial.counter, None, grad=True, in_loss=True):
+                target = map_tensors(case.target, lambda t: dry_run.widened(t).clone())
+                value = replica.loss_fn(case.output(), *target)
+            trials.append(replace(case.trial, value=value))
+        tolerance = max(dry_run.tolerance(2e-5), 0 if self._all_fixed else self._loose)
+        settings = dry_run.request.settings
+        inference = RuleInference(trials, settings.reduction, settings.dim, tolerance)
+        inference.check_rows()
+        with contextlib.suppress(ValueError):  # it need not be a loss that can be differentiated
+            found = [find_loss(trial.value, "loss_fn") for trial in trials]
+            path, losses = found[0][0], [loss for _, loss in found]
+            coefficients = inference.piece_coefficients(path, losses)
+            tracked = [tensor for tensor in fixed if tensor.requires_grad]
+            if coefficients and not _gradients_agree(losses, coefficients, tracked, tolerance):
+                inference.rules[path] = Rule(Join.COUPLED)
+        return inference.rules
+
+
+def _tracked(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return tensor.detach().clone().requires_grad_(tensor.is_floating_point())
+
+
+def _gradients_agree(
+    losses: Sequence[Tensor],
+    coefficients: Sequence[float],
+    outputs: Sequence[Tensor],
+    tolerance: float,
+) -> bool:
+    """Dice's value on pieces can be very near the whole's, while its gradient is not."""
+    terms = [
+        w * loss for loss, w in zip(losses, coefficients, strict=False) if w and loss.requires_grad
+    ]
+    if not outputs or not terms or not losses[2].requires_grad:
+        return True
+    split, whole = (
+        torch.autograd.grad(loss.sum(), outputs, materialize_grads=True)
+        for loss in (torch.stack(terms), losses[2])
+    )
+    pairs = zip(split, whole, strict=True)
+    return all(close(a, b, tolerance) or not b.isfinite().all() for a, b in pairs)

@@ -1,0 +1,136 @@
+"""Measures the memory of a pass by following its tensors.
+
+The allocator's own peak would do, but resetting it would take it from the user.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from balancedp.batch.graph import leaves_behind
+from balancedp.batch.labels import LabelCounter
+from balancedp.batch.rules import find_loss
+from balancedp.batch.tree import map_tensors, tensors_in
+from balancedp.batchnorm.interception import BatchNormMode, NormCall
+from balancedp.hardware.memory import is_out_of_memory
+from balancedp.planning.footprint import Footprint, Trace
+from balancedp.probe.outputs import spread
+from balancedp.probe.sandbox import Sandbox, SideEffects, storage_id
+from balancedp.request.request import Request
+
+
+class MemoryTracker(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.levels = [0]
+        self._device, self._level = device, 0
+        self._alive: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def close(self) -> None:
+        self._alive.clear()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {0, *map(storage_id, tensors_in([args, kwargs]))}
+        before = self._level
+        for tensor in tensors_in(result):
+            key = storage_id(tensor)
+            if tensor.device == self._device and key not in given and key not in self._alive:
+                self._follow(key, tensor.untyped_storage())
+        if self._level != before:
+            self.levels.append(self._level)
+        return result
+
+    def _follow(self, key: int, storage: torch.UntypedStorage) -> None:
+        size = storage.nbytes()
+
+        def freed(_: object) -> None:
+            self._level -= size
+            self._alive.pop(key, None)
+
+        self._level += size
+        self._alive[key] = weakref.ref(storage, freed)
+
+
+def measure(
+    request: Request,
+    device: torch.device,
+    effects: SideEffects,
+    counts: Sequence[int],
+    *,
+    loss_inside: bool,
+) -> Footprint:
+    """From passes over each of `counts` units, as far as they fit."""
+    unit = min(request.settings.multiple_of, request.batch.size)
+    traces, result = list[Trace](), 0.0
+    with torch.inference_mode(False), torch.set_grad_enabled(request.caller.grad):
+        sandbox = Sandbox(request.snapshot, device, effects)
+        for count in counts:
+            starts = spread(range(request.batch.size), unit, count)
+            try:
+                trace, returned = _trace(request, sandbox, effects, starts, unit, loss_inside)
+            except Exception as error:
+                if not traces or not is_out_of_memory(error):
+                    raise
+                break
+            result = returned / trace.samples
+            traces.append(trace)
+    return Footprint.fit(traces, result)
+
+
+def _trace(
+    request: Request,
+    sandbox: Sandbox,
+    effects: SideEffects,
+    starts: list[int],
+    unit: int,
+    loss_inside: bool,
+) -> tuple[Trace, int]:
+    with torch.no_grad():
+        leaves = sandbox.inputs(request.batch.select([(start, unit) for start in starts]))
+    replica, tracker = sandbox.replica(), MemoryTracker(sandbox.device)
+    norms = BatchNormMode(NormCall.moments) if request.synchronised else contextlib.nullcontext()
+    try:
+        with sandbox.watched(still=False), tracker:
+            with request.caller.autocast(), norms, LabelCounter(careful=True):
+                value, target = request.forward(replica.module, map_tensors(leaves, Tensor.clone))
+                if loss_inside:
+                    value = replica.loss_fn(value, *target)
+            forward = list(tracker.levels)
+            results = tensors_in(value, result=True)
+            returned = sum(tensor.numel() * tensor.itemsize for tensor in results)
+            roots = [tensor for tensor in results if tensor.requires_grad]
+            own = {id(tensor) for tensor in (*replica.params, *tensors_in(leaves))}
+            external = any(id(leaf) not in own for leaf in leaves_behind(roots) if leaf.numel())
+            effects.external |= external
+            if loss_inside and roots:
+                with contextlib.suppress(ValueError):
+                    roots = [find_loss(value, "loss_fn")[1]]
+            # A backward pass would leave gradients in the foreign tensors.
+            if roots and (external or not _backward(roots)):
+                grads = sum(w.numel() * w.itemsize for w in replica.params if w.requires_grad)
+                tracker.levels.append(max(forward) * 3 // 2 + grads)
+        return Trace(len(starts) * unit, forward, tracker.levels[len(forward) :]), returned
+    finally:
+        tracker.close()
+        replica.release()
+
+
+def _backward(roots: list[Tensor]) -> bool:
+    """False where some output cannot be differentiated, which the user's loss may never ask."""
+    try:
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True

@@ -1,0 +1,174 @@
+"""When and where to probe and to measure, and what has been learnt so far."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from balancedp.batch.infer import merge
+from balancedp.batch.rules import Count, Join
+from balancedp.hardware.devices import CPU
+from balancedp.hardware.fitness import why_unfit
+from balancedp.hardware.memory import free_memory, is_out_of_memory
+from balancedp.planning.footprint import Footprint
+from balancedp.probe.memory import measure
+from balancedp.probe.outputs import OutputProbe, describe
+from balancedp.probe.result import FULL_PROBE, Observation, ProbeResult
+from balancedp.probe.sandbox import SideEffects
+from balancedp.replica.compiling import CompiledShapes, stance
+from balancedp.request.request import BadCountError, Request
+from balancedp.runtime.workers import Workers
+
+T = TypeVar("T")
+_Shape = tuple[float, ...]
+_MOST_SHAPES = 64
+_LAST_TRIES = 4
+_WIDE = 16  # units in a second look at the scalars that the module itself returns
+
+
+@dataclass
+class ProbeCacheEntry:
+    """About the calls that share one signature."""
+
+    result: ProbeResult
+    effects: SideEffects = field(default_factory=SideEffects)
+    shapes: CompiledShapes = field(default_factory=CompiledShapes)
+    # By whether the loss is inside, and the shape of a sample; with the units that were at hand.
+    footprints: dict[tuple[bool, _Shape], tuple[Footprint | None, int]] = field(
+        default_factory=dict
+    )
+
+    @classmethod
+    def start(cls, request: Request) -> "ProbeCacheEntry":
+        reduction = request.settings.reduction
+        stated = "gather" in (reduction.values() if isinstance(reduction, Mapping) else [reduction])
+        return cls(ProbeResult(gather='reduction="gather" says so' if stated else None))
+
+
+class Prober:
+    """The probes of one call."""
+
+    def __init__(self, request: Request, known: ProbeCacheEntry, workers: Workers) -> None:
+        self._request, self._known, self._workers = request, known, workers
+        self._unit = max(1, min(request.settings.multiple_of, request.batch.size))
+        cap = max(limit or request.batch.size for limit in request.settings.max_micro_batch)
+        self.units = min(request.batch.size, cap) // self._unit  # the most in one probe
+
+    def probe(
+        self, result: ProbeResult, samples: range | None = None, size: int = 0
+    ) -> ProbeResult:
+        """A quick look at the batch, or a look at `size` of `samples`."""
+        request = self._request
+        samples = samples or range(request.batch.size)
+        quick = 5 if self.units >= FULL_PROBE else 3 if self.units >= 4 else 2
+
+        def look(units: int) -> Callable[[torch.device], Observation]:
+            return lambda device: OutputProbe(
+                request, device, self._known.effects, with_loss=result.gather is None
+            ).look(samples, units, result.probes, result.smallest)
+
+        counts = dict.fromkeys([max(size // self._unit, quick, 2), max(quick, 2), 2])
+        seen = self._first_that_fits([look(units) for units in counts])
+        if isinstance(seen, Exception) and is_out_of_memory(seen) and result.smallest is None:
+            # The memory may be back by now. If not, the host can show the rules as well.
+            seen = self._first_that_fits([look(2)] * _LAST_TRIES)
+            if not isinstance(seen, Observation):
+                seen = self._on_host(look(max(quick, 2))) or seen
+        if not isinstance(seen, Observation):
+            passing = is_out_of_memory(seen) and result.smallest is None  # so it stays due
+            return result.after(describe(seen), 0 if passing else self.units)
+        wide = min(self.units, len(samples) // self._unit, _WIDE)
+        if wide > max(counts) and _may_hide_a_mask(seen):
+            more = self._first_that_fits([look(wide)])
+            if isinstance(more, Observation):
+                seen = replace(seen, outputs=merge(seen.outputs, more.outputs))
+        return result.after(seen, self.units)
+
+    def footprint(
+        self, smallest: int, *, loss_inside: bool, enough: Callable[[Footprint], bool]
+    ) -> Footprint | None:
+        """A bound from another shape serves if it is `enough`. None if no pass would run."""
+        shape, known = self._request.batch.sample_shape(), self._known.footprints
+        for (inside, other), (found, units) in reversed(known.items()):
+            rough = found is None or found.rough
+            if inside != loss_inside or len(other) != len(shape):
+                continue
+            ratios = [new / old for new, old in zip(shape, other, strict=True)] or [1.0]
+            bound = found and found.grown(max(ratios))
+            near = min(ratios) >= 0.8 and max(ratios) <= 1.1 and not (rough and self.units > units)
+            if near or (bound and max(ratios) <= 4 and enough(bound)):
+                return bound
+        least = -(-smallest // self._unit)
+        # One sample alone takes other paths through torch, so pairs give the better line.
+        ladder = [[2, 4], [2, 3], [1, 2], [1]] if least == 1 else [[2, 4], [2, 3], [2]]
+        ladder = [counts for counts in ladder if counts[-1] <= max(self.units, least)]
+        options = [ladder[0], *([[least]] if ladder[0][0] > least else [])]
+
+        def run(counts: list[int]) -> Callable[[torch.device], Footprint]:
+            effects = self._known.effects
+            return lambda d: measure(self._request, d, effects, counts, loss_inside=loss_inside)
+
+        seen = self._first_that_fits([run(counts) for counts in options])
+        footprint = seen if isinstance(seen, Footprint) else None
+        if len(known) >= _MOST_SHAPES:
+            del known[next(iter(known))]
+        if footprint is not None or not is_out_of_memory(seen):  # type: ignore[arg-type]
+            known[loss_inside, shape] = footprint, self.units
+        return footprint
+
+    def keep(self, result: ProbeResult) -> None:
+        """Only once the call has succeeded: a bad batch must not teach anything."""
+        self._known.result = replace(result, calls=result.calls + 1)
+
+    def _on_host(self, job: Callable[[torch.device], Observation]) -> Observation | None:
+        snapshot = self._request.snapshot
+        copied = sum(t.numel() * t.itemsize for t in (*snapshot.params, *snapshot.buffers))
+        if CPU in self._request.settings.devices or 4 * copied > free_memory(CPU):
+            return None
+        seen = self._run(0, partial(job, CPU))
+        return seen if isinstance(seen, Observation) else None
+
+    def _run(self, device_index: int, job: Callable[[], T]) -> T | Exception:
+        # What torch says of such odd passes would only alarm the user.
+        with stance("force_eager"), warnings.catch_warnings(action="ignore"):
+            seen = self._workers.run(
+                {device_index: job}, self._request.caller, threading.Event()
+            ).pop(device_index)
+        if not isinstance(seen, BaseException):
+            return seen
+        if isinstance(seen, BadCountError) or not isinstance(seen, Exception):
+            raise seen
+        seen.__context__ = seen.__cause__ = None  # its frames hold the probe's tensors
+        return seen.with_traceback(None)
+
+    def _first_that_fits(self, jobs: list[Callable[[torch.device], T]]) -> T | Exception:
+        """Tries the jobs, from the largest, on each device in turn, while memory runs out."""
+        settings = self._request.settings
+        shares = settings.shares or [1] * len(settings.devices)
+        device_indices = sorted(
+            range(len(shares)), key=lambda device_index: not shares[device_index]
+        )
+        for job in jobs:
+            for device_index in device_indices:
+                device = settings.devices[device_index]
+                dtype = dict(self._request.caller.precision).get(device.type)
+                if device != settings.first_device and why_unfit(device, dtype):
+                    continue
+                seen = self._run(device_index, partial(job, device))
+                if not (isinstance(seen, Exception) and is_out_of_memory(seen)):
+                    return seen
+        return seen
+
+
+def _may_hide_a_mask(seen: Observation) -> bool:
+    """Whether the module returns a scalar whose true denominator a few samples could miss."""
+    return any(
+        rule.join in (Join.MEAN, Join.SUM, Join.ZERO)
+        and rule.count is Count.SAMPLES
+        and not rule.stated
+        for rule in seen.outputs.values()
+    )

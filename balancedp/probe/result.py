@@ -1,0 +1,116 @@
+"""What the probes have shown about one kind of call."""
+
+from dataclasses import dataclass, field, replace
+
+from balancedp.batch.infer import merge
+from balancedp.batch.rules import Join, Rule, Rules, output_name
+from balancedp.batch.tree import Path
+from balancedp.request.request import Goal, OutputSpec
+
+FULL_PROBE = 6  # units: pieces of 2 and 3, and each of them twice over
+_MOST_EXCEPTIONS = 3
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one probe saw."""
+
+    outputs: Rules
+    losses: Rules
+    smallest: int
+    labels_in_module: bool
+    gather: str | None = None  # why loss_fn must not run on pieces
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    outputs: Rules = field(default_factory=dict)
+    losses: Rules = field(default_factory=dict)
+    smallest: int | None = None  # samples in a piece; None until a probe has worked
+    labels_in_module: bool = False
+    failure: str | None = None  # why no probe has worked
+    gather: str | None = None  # why loss_fn must not run on pieces
+    calls: int = 0
+    probes: int = 0
+    units: int = 0  # the most that a probe has had
+    exceptions: int = 0  # calls on which an output that was always 0 was not, and no probe saw why
+
+    def due(self, units: int) -> bool:
+        """Whether to probe a batch with this many units: one batch can mislead."""
+        if self.units < min(units, FULL_PROBE):
+            return True
+        joins = {rule.join for rule in (*self.outputs.values(), *self.losses.values())}
+        if self.failure is None and joins <= {Join.ALONG, Join.ITEMS}:
+            return False
+        call = self.calls + 1
+        return call & (call - 1) == 0  # 2, 4, 8, ...
+
+    def after(self, seen: Observation | str, units: int) -> "ProbeResult":
+        """With one more probe's evidence, or the error that stopped it."""
+        counted = replace(self, probes=self.probes + 1, units=max(self.units, units))
+        if isinstance(seen, str):
+            return counted if self.smallest is not None else replace(counted, failure=seen)
+        return replace(
+            counted,
+            outputs=merge(self.outputs, seen.outputs),
+            losses=merge(self.losses, seen.losses),
+            smallest=seen.smallest,
+            labels_in_module=self.labels_in_module or seen.labels_in_module,
+            failure=None,
+            gather=self.gather or seen.gather,
+        )
+
+    def with_those_of(self, other: "ProbeResult") -> "ProbeResult":
+        """What both have shown. `other` has seen more samples."""
+        gather = self.gather or other.gather
+        if other.smallest is None:
+            failure = None if self.smallest else self.failure or other.failure
+            return replace(self, failure=failure, gather=gather)
+        seen = Observation(
+            other.outputs, other.losses, other.smallest, other.labels_in_module, gather
+        )
+        return replace(self.after(seen, other.units), probes=self.probes)
+
+    def why_gathered(self) -> str | None:
+        if self.gather is not None or self.failure is not None:
+            return self.gather or "the probe failed"
+        path = _unsettled(self.losses)
+        return None if path is None else f"{output_name(path)} is no mean or sum over the samples"
+
+    def spec(self, goal: Goal) -> OutputSpec:
+        inside = goal is Goal.LOSS and self.why_gathered() is None
+        return OutputSpec(self.losses if inside else self.outputs, inside, self.labels_in_module)
+
+    def doubt(self, goal: Goal) -> str | None:
+        """Why the pieces' results cannot be joined into the whole batch's."""
+        if self.failure is not None:
+            return (
+                f"the module fails on a few samples ({self.failure}). If it needs them in "
+                "groups, pass multiple_of; if an argument must not be cut, pass batch_dims."
+            )
+        path = _unsettled(self.spec(goal).rules)
+        return None if path is None else unknown_coefficient(path)
+
+    def contradicted(self, goal: Goal, path: Path) -> tuple["ProbeResult", "ProbeResult"]:
+        """For this call and for later ones, after real results broke a rule twice."""
+        spec = self.spec(goal)
+        broken = spec.rules.get(path, Rule(Join.COUPLED))
+        # Rows that only seemed to be the same number for each sample can still be concatenated.
+        rules = {
+            **spec.rules,
+            path: replace(broken, rows=0) if broken.rows else Rule(Join.COUPLED),
+        }
+        now = replace(self, losses=rules) if spec.loss_inside else replace(self, outputs=rules)
+        rare = spec.rules.get(path) == Rule(Join.ZERO) and self.exceptions < _MOST_EXCEPTIONS
+        return now, replace(self, exceptions=self.exceptions + 1) if rare else now
+
+
+def unknown_coefficient(path: Path) -> str:
+    return (
+        f"{output_name(path)} is not seen to be a row for each sample, a mean or a sum. Say which "
+        'with reduction="mean" or "sum", or give a mean\'s denominator with loss_count.'
+    )
+
+
+def _unsettled(rules: Rules) -> Path | None:
+    return next((path for path, rule in rules.items() if not rule.settled), None)

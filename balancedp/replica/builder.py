@@ -1,0 +1,104 @@
+"""Casts the modules of a replica all at once, since a loop over them would hold the GIL longer."""
+
+import operator
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
+
+from torch import Tensor, nn
+
+TABLES = ("_parameters", "_buffers", "_modules")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# Some modules add hooks to themselves in forward, which must not pile up on the original.
+HOOK_TABLES = (
+    *HOOKS,
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)
+_thread = threading.local()
+
+
+@dataclass(slots=True)
+class ModuleContents:
+    """One module's contents, so that a later replica is unaffected by later changes."""
+
+    attributes: dict[str, Any]
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+    references: list[str] = field(default_factory=list)  # attributes that may need rebinding
+    hooked: bool = False
+    scripted: bool = False
+
+    @property
+    def tables(self) -> tuple[dict[str, Any], ...]:
+        return self.parameters, self.buffers, self.children
+
+
+class ReplicaBuilder:
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        records: Sequence[ModuleContents],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        self.ids = list(map(id, (*modules, *tensors)))
+        self.referring = [(k, each.references) for k, each in enumerate(records) if each.references]
+        self._kinds = list(map(type, modules))
+        self._scripted = [(k, modules[k]) for k, each in enumerate(records) if each.scripted]
+        self._hooked = [(k, each.attributes) for k, each in enumerate(records) if each.hooked]
+        self._attributes = [record.attributes | {"_is_replica": True} for record in records]
+        # Each module's parameters, then each one's buffers, then each one's children.
+        tables = [record.tables[kind] for kind in range(len(TABLES)) for record in records]
+        self._roles = [name for name in TABLES for _ in records]
+        self._tables = list(map(dict.fromkeys, tables))
+        positions = dict(zip(self.ids, range(len(self.ids)), strict=True))
+        slots: list[tuple[Any, ...]] = [
+            (k, name, positions[id(value)])
+            for k, table in enumerate(tables)
+            for name, value in table.items()
+            if value is not None
+        ]
+        self._owners, self._names, self._fillings = ([s[k] for s in slots] for k in range(3))
+
+    def build(self, tensors: Sequence[Tensor]) -> list[nn.Module]:
+        """New modules around `tensors`. Their other attributes are the originals' own."""
+        blanks: list[nn.Module] = list(map(object.__new__, self._kinds))
+        modules = blanks.copy()
+        for position, original in self._scripted:
+            modules[position] = original._replicate_for_data_parallel()
+        objects: list[Any] = [*modules, *tensors]
+        tables = list(map(dict.copy, self._tables))
+        owners = map(tables.__getitem__, self._owners)
+        _run(map(operator.setitem, owners, self._names, map(objects.__getitem__, self._fillings)))
+        attributes = list(map(operator.or_, self._attributes, _empty_hook_tables(len(modules))))
+        for position, hooks in self._hooked:
+            attributes[position].update({name: hooks[name].copy() for name in HOOK_TABLES})
+        _run(map(operator.setitem, attributes * len(TABLES), self._roles, tables))
+        _run(map(object.__setattr__, blanks, repeat("__dict__"), attributes))
+        for position, _ in self._scripted:
+            for table in tables[position :: len(modules)]:
+                _run(map(setattr, repeat(modules[position]), table, table.values()))
+        return modules
+
+
+def _run(calls: Iterator[None]) -> None:
+    deque(calls, maxlen=0)
+
+
+def _empty_hook_tables(count: int) -> list[dict[str, Any]]:
+    """A thread's replicas run one at a time, and use the same tables until one adds a hook.
+
+    New ones for each module would be most of what a step gives the garbage collector to do.
+    """
+    hooks = vars(_thread).get("hooks", [])
+    if len(hooks) < count or any(_thread.tables):
+        hooks = _thread.hooks = [{n: OrderedDict() for n in HOOK_TABLES} for _ in range(count)]
+        _thread.tables = [table for each in hooks for table in each.values()]
+    return hooks  # type: ignore[no-any-return]

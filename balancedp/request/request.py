@@ -1,0 +1,137 @@
+"""What one call asks for, and one pass of it over one piece."""
+
+import contextlib
+import enum
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from balancedp.batch.graph import leaves_behind
+from balancedp.batch.labels import LabelCounter
+from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
+from balancedp.batch.split import Batch, Leaves
+from balancedp.batch.tree import Path, tensors_in, walk
+from balancedp.hardware.memory import is_out_of_memory
+from balancedp.replica.replica import Replica
+from balancedp.replica.snapshot import ModuleSnapshot
+from balancedp.request.settings import Settings
+from balancedp.runtime.workers import CallerState
+
+
+class Goal(enum.Enum):
+    OUTPUT = enum.auto()  # the module's output
+    LOSS = enum.auto()  # what loss_fn makes of it
+    OWN_LOSS = enum.auto()  # the loss in it
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """What each piece computes, and how the results are joined."""
+
+    rules: Rules
+    loss_inside: bool
+    labels_in_module: bool = False
+
+    @cached_property
+    def needs_labels(self) -> bool:
+        return any(rule.needs_labels for rule in self.rules.values())
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    snapshot: ModuleSnapshot
+    batch: Batch
+    caller: CallerState
+    goal: Goal
+    scale_loss: Callable[[Tensor], Tensor] | None  # only in forward_backward
+    ambient: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    @property
+    def synchronised(self) -> bool:
+        return self.settings.sync_batchnorm and self.snapshot.batch_norm
+
+    @cached_property
+    def sample_size(self) -> float:
+        return sum(self.batch.sample_shape()) or 1.0
+
+    def signature(self) -> Hashable:
+        """Calls with the same signature are taken to behave alike."""
+        mode = self.goal, self.caller.grad, self.caller.precision
+        return mode, self.snapshot.signature(), self.batch.signature()
+
+    def forward(self, module: Callable[..., Any], leaves: Leaves) -> tuple[Any, list[Any]]:
+        """The module's result, and the arguments that follow it in a call of loss_fn."""
+        args, kwargs = self.batch.arguments(leaves)
+        target = [kwargs.pop("target")] if self.goal is Goal.LOSS and "target" in kwargs else []
+        output = module(*args, **kwargs)
+        return find_loss(output, "the module")[1] if self.goal is Goal.OWN_LOSS else output, target
+
+    def user_count(self, leaves: Leaves, path: Path) -> float | None:
+        """What `loss_count` says of one output."""
+        count_terms = for_output(self.settings.loss_count, path)
+        if count_terms is None:
+            return None
+        args, kwargs = self.batch.arguments(leaves)
+        try:
+            given = count_terms(*args, **kwargs)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise BadCountError(
+                f"loss_count raised {type(error).__name__}: {error}. It is called with a piece's "
+                f"arguments: {len(args)} by position, and the keywords {list(kwargs)}."
+            ) from error
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            count = float(given.detach() if isinstance(given, Tensor) else given)
+            if math.isfinite(count) and count >= 0:
+                return count
+        raise BadCountError(
+            f"loss_count must return one finite number that is not negative, got {given!r}. "
+            "Return how many terms the piece's mean runs over."
+        )
+
+    def run(
+        self, spec: OutputSpec, replica: Replica | ModuleSnapshot, leaves: Leaves, piece: Piece
+    ) -> None:
+        """Fills in `piece`. With a blueprint, the module itself runs."""
+        for path, rule in spec.rules.items():
+            if rule.count is Count.USER:  # first, since forward may change its arguments
+                piece.user_counts[path] = self.user_count(leaves, path) or 0.0
+        counter, idle = LabelCounter(), contextlib.nullcontext()
+        with self.caller.autocast(), self.ambient():
+            with counter if spec.needs_labels and spec.labels_in_module else idle:
+                piece.value, target = self.forward(replica.module, leaves)
+            if spec.loss_inside:
+                with counter if spec.needs_labels else idle:
+                    output = piece.value
+                    piece.value = _call_loss(replica.loss_fn, output, target, spec)
+                if self.scale_loss is not None:
+                    inner = tensors_in([output, target], result=True)
+                    behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
+                    found = {id(leaf): leaf for leaf in behind if leaf.numel()}
+                    piece.external = bool(found and found.keys() - map(id, replica.params))
+        for path, leaf in walk(piece.value, result=True) if counter.used else ():
+            if isinstance(leaf, Tensor):
+                piece.labels[path] = [labels.count for labels in counter.origin(leaf).labels]
+
+
+def _call_loss(loss_fn: Any, output: Any, target: list[Any], spec: OutputSpec) -> Any:
+    try:
+        return loss_fn(output, *target)
+    except RuntimeError as error:
+        if spec.rules and "same device" in str(error):
+            raise LossDeviceError from None
+        raise
+
+
+class LossDeviceError(Exception):
+    """loss_fn holds a tensor on one device, as it may when it runs on the gathered outputs."""
+
+
+class BadCountError(ValueError):
+    """The user's own mistake, which the probe must not take for a property of the loss."""

@@ -1,0 +1,155 @@
+"""Micro-batches under an ordinary backward: each is computed again when its turn comes."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balancedp.batch.rules import Piece
+from balancedp.batch.tree import tensors_in, with_tensors
+from balancedp.comm.copies import send
+from balancedp.comm.gradients import Gradients
+from balancedp.hardware.devices import CPU
+from balancedp.hardware.randomness import RandomState
+from balancedp.request.request import OutputSpec, Request
+from balancedp.runtime.replicas import Step, run_pass
+from balancedp.runtime.shard import GradAccumulator, Shard
+from balancedp.runtime.workers import blame
+
+_HOST_GENERATORS = threading.RLock()  # autograd's device threads replay at the same time
+
+
+@dataclass(frozen=True)
+class _Record:
+    start: int
+    size: int
+    random: RandomState
+    tracked: list[int]  # which of the result's tensors take a gradient
+    shapes: list[torch.Size]
+
+
+def run_for_replay(step: Step, shard: Shard) -> list[Piece]:
+    """Runs the shard's pieces, and gives their results a backward that needs no saved graph."""
+    effects = step.effects
+
+    def run(start: int, size: int) -> tuple[Piece, _Record]:
+        generators = list(effects.generators.values())
+        random = RandomState(shard.device, host=effects.draws_on_host, others=generators)
+        random.restore()  # this reseeds cuDNN's RNN dropout, as it will before the replay
+        piece, replica, accept = step.forward(shard, start, size)
+        replica.release()
+        tensors = tensors_in(piece.value, result=True)
+        tracked = [k for k, tensor in enumerate(tensors) if tensor.requires_grad]
+        record = _Record(start, size, random, tracked, [tensor.shape for tensor in tensors])
+        piece.value = step.set_down(shard, piece.value)
+        accept()
+        return piece, record
+
+    outcomes = step.each_piece(shard, run, elastic=True)
+    results = [tensors_in(piece.value, result=True) for piece, _ in outcomes]
+    records = [record for _, record in outcomes]
+    loose = [row[k] for row, record in zip(results, records, strict=True) for k in record.tracked]
+    if loose:
+        sources = shard.sources
+        # The sources are saved with the node instead, so that backward frees them.
+        hollow = shard.with_sources([torch.empty(0)] * len(sources))
+        shared = effects.draws_on_host or shard.device == CPU
+        replay = _Replay(step.request, step.spec, hollow, records, shared, effects.external)
+        anchor = torch.empty(
+            0, requires_grad=effects.external
+        )  # in case no source needs a gradient
+        tied = iter(_Recompute.apply(replay, loose, anchor, *sources))
+        for (piece, record), row in zip(outcomes, results, strict=True):
+            for k in record.tracked:
+                row[k] = next(tied)
+            piece.value = with_tensors(piece.value, row, result=True)
+    return [piece for piece, _ in outcomes]
+
+
+@dataclass(frozen=True)
+class _Replay:
+    request: Request
+    spec: OutputSpec
+    shard: Shard
+    records: list[_Record]
+    shared: bool  # it draws from generators that other devices' replays use too
+    external: bool
+
+    def gradients(self, sources: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Gradients:
+        needed = [source.requires_grad for source in sources]
+        if torch.is_grad_enabled():
+            return self._differentiable(sources, needed, grads)
+        accumulator = GradAccumulator(sources, needed)
+        for roots, seeds in self._passes(accumulator.leaves, grads):
+            # A foreign tensor may have a graph of its own, which every piece goes through.
+            torch.autograd.backward(roots, seeds, retain_graph=self.external)
+            accumulator.keep()
+        return accumulator.sums
+
+    def _differentiable(
+        self, sources: Sequence[Tensor], needed: list[bool], grads: Sequence[Tensor | None]
+    ) -> Gradients:
+        """Under create_graph, every piece's graph stays alive."""
+        handles = [source.view_as(source) if source.requires_grad else source for source in sources]
+        wanted = [k for k, need in enumerate(needed) if need]
+        sums: Gradients = [None] * len(sources)
+        for roots, seeds in self._passes(handles, grads) if wanted else ():
+            inputs = [handles[k] for k in wanted]
+            found = torch.autograd.grad(roots, inputs, seeds, create_graph=True, allow_unused=True)
+            for k, grad in zip(wanted, found, strict=True):
+                total = sums[k]
+                sums[k] = grad if total is None else total if grad is None else total + grad
+        return sums
+
+    def _passes(
+        self, sources: Sequence[Tensor], grads: Sequence[Tensor | None]
+    ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """For each piece that has a gradient: its results again, and their gradients."""
+        shard, supply = self.shard.with_sources(sources), iter(grads)
+        for record in self.records:
+            pairs = [(k, grad) for k in record.tracked if (grad := next(supply)) is not None]
+            if not pairs:
+                continue
+            lock = _HOST_GENERATORS if self.shared else contextlib.nullcontext()
+            with lock, record.random.replayed(), torch.enable_grad():
+                piece, replica = run_pass(self.request, self.spec, shard, record.start, record.size)
+            tensors = tensors_in(piece.value, result=True)
+            if [tensor.shape for tensor in tensors] != record.shapes:
+                raise RuntimeError(
+                    "a micro-batch gave results of other shapes when it was computed again for "
+                    "backward. Make forward repeatable, or use forward_backward."
+                )
+            roots = [tensors[k] for k, _ in pairs]
+            yield roots, [send(grad, tensors[k].device) for k, grad in pairs]
+            replica.release()
+            roots.clear()
+            del piece, replica, tensors  # before the next piece needs the room
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, replay: _Replay, results: list[Tensor], anchor: Tensor, *sources: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.replay = replay
+        ctx.save_for_backward(*sources)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        replay: _Replay = ctx.replay
+        device = replay.shard.device
+        try:
+            with (
+                replay.request.caller.streams.entered(device),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                return None, None, None, *replay.gradients(ctx.saved_tensors, grads)
+        except Exception as error:
+            blame(error, f"{device}, device_ids[{replay.shard.device_index}]")
+            raise

@@ -1,0 +1,74 @@
+"""One device's part of a step: its weights, its samples, and the gradients it adds up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from balancedp.batch.split import Leaves
+from balancedp.batch.tree import tensors_in, with_tensors
+from balancedp.comm.flat_buffers import FlatBuffers
+from balancedp.comm.gradients import Gradients
+
+
+@dataclass(frozen=True)
+class Shard:
+    device_index: int  # in the device list
+    device: torch.device
+    start: int
+    size: int
+    params: list[Tensor]
+    buffers: FlatBuffers  # the buffers as the call found them
+    leaves: Leaves
+    resident: bool  # the inputs are on the device, and the results stay there until the end
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """All the tensors that may need a gradient: the weights, then the inputs."""
+        return [*self.params, *tensors_in(self.leaves)]
+
+    def with_sources(self, sources: Sequence[Tensor]) -> "Shard":
+        count = len(self.params)
+        leaves = with_tensors(self.leaves, sources[count:])
+        return replace(self, params=list(sources[:count]), leaves=leaves)
+
+
+class GradAccumulator:
+    """Adds a piece's gradients only once its backward has finished, so that it can be retried."""
+
+    def __init__(self, sources: Sequence[Tensor], needed: Sequence[bool], own: int = 0) -> None:
+        """The first `own` sources are detached already, and nobody else's."""
+        leaves = [*sources[:own], *map(Tensor.detach, sources[own:])]
+        self.leaves = list(map(Tensor.requires_grad_, leaves, needed))
+        self.sums: Gradients = [None] * len(sources)
+        self._first = True
+
+    def keep(self) -> None:
+        grads = [leaf.grad for leaf in self.leaves]
+        self.discard()
+        if self._first:
+            self.sums[:], self._first = grads, False
+            return
+        fresh, totals, terms = {}, [], []
+        # Whatever may run out of memory comes before the first change.
+        for k, (total, grad) in enumerate(zip(self.sums, grads, strict=True)):
+            if grad is None:
+                continue
+            if total is None:
+                fresh[k] = grad
+            elif total.is_sparse or grad.is_sparse:
+                fresh[k] = grad + total if total.is_sparse else total + grad
+            elif total.itemsize < 4:  # half precision would lose the later pieces
+                fresh[k] = total.float().add_(grad)
+            else:
+                totals.append(total)
+                terms.append(grad)
+        if totals:
+            torch._foreach_add_(totals, terms)
+        for k, grad in fresh.items():
+            self.sums[k] = grad
+
+    def discard(self) -> None:
+        for leaf in self.leaves:
+            leaf.grad = None

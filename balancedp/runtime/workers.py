@@ -1,0 +1,149 @@
+"""One long-lived thread for each device, and the caller's state that it takes on."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import torch
+
+from balancedp.comm.streams import Streams
+from balancedp.hardware.cores import divide_cores, pin_thread
+from balancedp.hardware.devices import CPU
+
+T = TypeVar("T")
+_thread = threading.local()
+
+
+class CallerState:
+    """What torch keeps for each thread, as the calling thread has it."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        devices = {*devices, CPU}
+        self.grad = torch.is_grad_enabled()
+        self.inference = torch.is_inference_mode_enabled()
+        self.streams = Streams(devices)
+        self._kinds = sorted({device.type for device in devices})
+        self.precision = tuple(
+            (kind, torch.get_autocast_dtype(kind))
+            for kind in self._kinds
+            if torch.is_autocast_enabled(kind)
+        )
+
+    @contextlib.contextmanager
+    def entered(self, device: torch.device) -> Iterator[None]:
+        """All but autocast, which must not cover a backward pass."""
+        with (
+            self.streams.entered(device, stay=True),
+            torch.inference_mode(self.inference),
+            torch.set_grad_enabled(self.grad),
+            # A worker's backward then runs on the worker, beside the others'.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def autocast(self, *, enabled: bool = True) -> Iterator[None]:
+        wanted = dict(self.precision) if enabled else {}
+        with contextlib.ExitStack() as stack:
+            for kind in self._kinds:
+                if kind in wanted or torch.is_autocast_enabled(kind):
+                    # The cache is shared by all threads, and keyed by addresses that get reused.
+                    on = kind in wanted
+                    stack.enter_context(torch.autocast(kind, wanted.get(kind), on, False))
+            yield
+
+
+class Workers:
+    """The threads start on first use, and end when this is collected."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._process = os.getpid()
+        self._name = object()
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the calling thread is one of these."""
+        return getattr(_thread, "owner", None) is self._name
+
+    def run(
+        self,
+        jobs: Mapping[int, Callable[[], T]],
+        state: CallerState,
+        stop: threading.Event,
+        *,
+        in_turn: bool = False,
+    ) -> dict[int, T | BaseException]:
+        """Each job's result or exception, by its position in the device list.
+
+        A failure or Ctrl-C sets `stop`. No job is running when this returns or raises.
+        """
+        futures: dict[int, Future[None]] = {}
+        boxes: dict[int, list[T | BaseException]] = {device_index: [] for device_index in jobs}
+        try:
+            for device_index, job in jobs.items():
+                device = self._devices[device_index]
+                pool = self._pool(device_index)
+                futures[device_index] = pool.submit(
+                    _attempt, job, state, device, stop, boxes[device_index]
+                )
+                if in_turn:
+                    futures[device_index].result()
+            for future in futures.values():
+                future.result()
+            return {device_index: box.pop() for device_index, box in boxes.items()}
+        except BaseException:
+            stop.set()
+            wait(futures.values())
+            raise
+
+    def _pool(self, device_index: int) -> ThreadPoolExecutor:
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._pools, self._process = {}, os.getpid()
+        if device_index not in self._pools:
+            pool = ThreadPoolExecutor(1, f"balancedp-{device_index}", _adopt, (self._name,))
+            sharing = [k for k, device in enumerate(self._devices) if device == CPU]
+            if device_index in sharing and len(sharing) > 1:
+                threads = torch.get_num_threads()
+                cores = divide_cores(len(sharing))[sharing.index(device_index)]
+                try:
+                    pool.submit(pin_thread, cores, threads // len(sharing)).result()
+                finally:
+                    torch.set_num_threads(threads)
+            self._pools[device_index] = pool
+        return self._pools[device_index]
+
+
+def _adopt(name: object) -> None:
+    _thread.owner = name
+
+
+def _attempt(
+    job: Callable[[], T],
+    state: CallerState,
+    device: torch.device,
+    stop: threading.Event,
+    box: list[T | BaseException],
+) -> None:
+    """A returned error would be in a cycle with the pool's frame, and keep its tensors alive."""
+    try:
+        with state.entered(device):
+            box.append(job())
+    except BaseException as error:
+        stop.set()
+        box.append(error)
+
+
+def blame(error: BaseException, where: str) -> BaseException:
+    """Names the device in the same exception object, so that its type and traceback stay."""
+    note = f"raised on {where}"
+    if len(error.args) == 1 and isinstance(error.args[0], str) and note not in error.args[0]:
+        error.args = (f"{error.args[0]} ({note})",)
+    with contextlib.suppress(Exception):  # a broken __str__ must not hide the error
+        if note not in str(error) and note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+    return error

@@ -1,0 +1,1 @@
+"""This package decides each step's sizes and strategy, from memory budgets and timings."""

@@ -1,0 +1,284 @@
+"""Decides how one call is divided."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from balancedp.batch.rules import Join, for_output, output_name
+from balancedp.batch.tree import tensors_in
+from balancedp.hardware.fitness import why_unfit
+from balancedp.hardware.memory import format_bytes
+from balancedp.planning.footprint import Footprint
+from balancedp.planning.pieces import fit_in_one_pass
+from balancedp.planning.plan import Granularity, Plan, Sizes, equal_split, proportional_split
+from balancedp.probe.prober import Prober
+from balancedp.probe.result import ProbeResult
+from balancedp.probe.sandbox import SideEffects
+from balancedp.request.request import Goal, OutputSpec, Request
+from balancedp.scheduler.memory import DeviceBudget, MemoryPlanner, nothing_fits
+from balancedp.scheduler.timing import ThroughputTracker
+
+_AS_STOCK = "This call is split equally, as nn.DataParallel splits it, because"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    plan: Plan
+    spec: OutputSpec
+    budgets: list[DeviceBudget]
+    reason: str  # for the report
+    as_stock: bool = False
+    # Why there can be no micro-batches; "" if there can, but only under a new schedule.
+    whole_shards: str | None = None
+    balanced: tuple[Hashable, Sizes] | None = None  # the balancer that waits for the timing
+    warnings: tuple[tuple[Hashable, str], ...] = ()  # each with a key: it is given once
+
+
+class Scheduler:
+    """For one call. It may be asked again after a failure."""
+
+    def __init__(
+        self,
+        request: Request,
+        prober: Prober,
+        effects: SideEffects,
+        memory: MemoryPlanner,
+        throughput: ThroughputTracker,
+    ) -> None:
+        self._request, self._prober, self._effects = request, prober, effects
+        self._memory, self._throughput = memory, throughput
+        self._settings, self._size = request.settings, request.batch.size
+        self._whole = OutputSpec({}, request.goal is Goal.LOSS)
+
+    def without_probe(self) -> Schedule | None:
+        """For calls that the arguments alone settle, and for batches that need no splitting."""
+        request, settings, batch = self._request, self._settings, self._request.batch
+        count = len(settings.devices)
+        if (
+            not tensors_in(batch.leaves)
+            and not batch.divisible
+            and count > 1
+            and batch.leaves
+            and request.goal is Goal.OUTPUT
+        ):
+            why = "no argument is a tensor, so every device gets them all. Name the list of "
+            return self._as_stock((1,) * count, f'{why}samples in batch_dims={{...: "items"}}.')
+        if not self._size or request.snapshot.lazy:
+            return self.alone("there is nothing to split")
+        if batch.layout.doubt is not None:
+            return self._as_stock(equal_split(self._size, count), batch.layout.doubt)
+        if count > 1:
+            return None
+        granularity = self._granularity(1)
+        if settings.in_place and settings.reserve_memory == (None,):
+            budget = self._memory.budgets(request, None, granularity, measured=False)[0]
+        else:
+            budget = self._budgets(self._whole, granularity)[0]
+        if self._size > budget.one_pass or not budget.serves:
+            return None
+        plan = Plan(((self._size,),))
+        return Schedule(plan, self._whole, [budget], "there is one device", whole_shards="")
+
+    def with_probe(self, probed: ProbeResult) -> Schedule:
+        request, settings = self._request, self._settings
+        spec, doubt = probed.spec(request.goal), probed.doubt(request.goal)
+        count, granularity = len(settings.devices), self._granularity(probed.smallest or 1)
+        if doubt is not None and request.goal is Goal.LOSS:
+            warning = f"The first device takes the whole batch, because {doubt}"
+            return replace(self.alone(doubt), warnings=(("doubt", warning),) * (self._size > 1))
+        if doubt is not None:
+            sizes = equal_split(self._size, count, settings.multiple_of)
+            if any(0 < size < granularity.smallest for size in sizes):
+                sizes = proportional_split([1] * count, self._size, granularity)
+            return self._as_stock(sizes, doubt, spec)
+        self._check_caps(granularity)
+        budgets = self._budgets(spec, granularity)
+        serving, warnings = self._serving(budgets)
+        warnings += self._idle_keys(probed)
+        sizes, reason, balanced = self._sizes(serving, granularity, spec)
+        if request.goal is Goal.LOSS and not spec.loss_inside:
+            reason += f"; loss_fn runs on the gathered outputs, since {probed.why_gathered()}"
+
+        whole_shards = None
+        if request.synchronised:
+            whole_shards = "sync_batchnorm=True needs all samples in flight at once."
+        elif self._effects.written:
+            whole_shards = "the module writes its own parameters in forward."
+        if whole_shards is None:
+            sizes = self._without_futile_replays(sizes, serving, budgets, granularity)
+            plan = Plan(tuple(a.pieces(n) for a, n in zip(budgets, sizes, strict=True)))
+            only_loss = spec.loss_inside or request.goal is Goal.OWN_LOSS
+            if only_loss and balanced and plan.micro_batches[0] == (self._size,):
+                spec, whole_shards = self._whole, ""  # so there is nothing to count or to join
+        else:
+            if settings.shares is None:
+                caps = [a.one_pass if k in serving else 0 for k, a in enumerate(budgets)]
+                sizes = fit_in_one_pass(sizes, caps, granularity)
+            plan = self._in_one_pass(sizes, budgets, whole_shards)
+        return Schedule(plan, spec, budgets, reason, False, whole_shards, balanced, warnings)
+
+    def _without_futile_replays(
+        self, sizes: Sizes, serving: Sizes, budgets: list[DeviceBudget], granularity: Granularity
+    ) -> Sizes:
+        """The user's own backward cannot be retried, so it must not be what finds the limit."""
+        if not self._request.caller.grad or self._request.scale_loss is not None:
+            return sizes
+        caps = [
+            (self._size if a.accumulates else a.one_pass) * (k in serving)
+            for k, a in enumerate(budgets)
+        ]
+        fits = all(size <= cap for size, cap in zip(sizes, caps, strict=True))
+        return (
+            sizes if fits or sum(caps) < self._size else fit_in_one_pass(sizes, caps, granularity)
+        )
+
+    def _idle_keys(self, probed: ProbeResult) -> tuple[tuple[Hashable, str], ...]:
+        """Keys that match nothing while some scalar goes without one: most likely misspelt."""
+        settings, goal = self._settings, self._request.goal
+        rules = probed.losses if settings.loss_fn is not None else probed.outputs
+        scalars = [p for p, rule in rules.items() if rule.join not in (Join.ALONG, Join.ITEMS)]
+        found = []
+        option: Any
+        for name, option in (
+            ("reduction", settings.reduction),
+            ("loss_count", settings.loss_count),
+        ):
+            if goal is Goal.OWN_LOSS or not isinstance(option, Mapping):
+                continue
+            bare = [output_name(path) for path in scalars if for_output(option, path) is None]
+            paths = [*probed.outputs, *probed.losses]
+            idle = [key for key in option if not any(for_output({key: 1}, p) for p in paths)]
+            if idle and bare:
+                text = (
+                    f"{name} has the keys {idle}, which match no output of this call, and none "
+                    f"for {', '.join(bare)}. Correct the keys, or remove them."
+                )
+                found.append(((name, "idle keys"), text))
+        return tuple(found)
+
+    def _granularity(self, smallest: int) -> Granularity:
+        pairs = self._request.snapshot.batch_norm and not self._request.synchronised
+        return Granularity(self._settings.multiple_of, max(smallest, 2 if pairs else 1))
+
+    def _check_caps(self, granularity: Granularity) -> None:
+        caps = self._settings.max_micro_batch
+        if self._size > 1 and any(cap is not None and cap < granularity.smallest for cap in caps):
+            raise ValueError(
+                f"max_micro_batch is {list(caps)}, but this module needs pieces of at least "
+                f"{granularity.smallest} samples, as BatchNorm in training and a bare squeeze() do. "
+                "Raise max_micro_batch."
+            )
+
+    def _budgets(self, spec: OutputSpec, granularity: Granularity) -> list[DeviceBudget]:
+        request, memory = self._request, self._memory
+
+        def enough(bound: Footprint) -> bool:
+            return all(
+                bound.most(a.room) >= self._size
+                for a in memory.budgets(request, bound, granularity)
+            )
+
+        smallest = 2 if request.snapshot.batch_norm else granularity.smallest
+        footprint = self._prober.footprint(smallest, loss_inside=spec.loss_inside, enough=enough)
+        budgets = memory.budgets(request, footprint, granularity)
+        # The user's own backward cannot be retried, so a tight plan needs today's figure.
+        if footprint and request.caller.grad and request.scale_loss is None:
+            shard = -(-self._size // len(budgets))
+            if any(footprint.need(shard) > a.room / 4 for a in budgets):
+                memory.refresh()
+                budgets = memory.budgets(request, footprint, granularity)
+        return budgets
+
+    def _serving(
+        self, budgets: list[DeviceBudget]
+    ) -> tuple[Sizes, tuple[tuple[Hashable, str], ...]]:
+        settings = self._settings
+        unfit = self._unfit()
+        serving = tuple(k for k, a in enumerate(budgets) if a.serves and k not in unfit)
+        if not serving:
+            # An estimate is no proof, unless it is the user's reserve that leaves no room.
+            hopeful = [k for k, a in enumerate(budgets) if a.ceiling]
+            hopeful = [k for k in hopeful if not settings.reserve_memory[k] and k not in unfit]
+            if not hopeful:
+                raise nothing_fits(settings, budgets, "No device has room for one piece.")
+            serving = (max(hopeful, key=lambda k: budgets[k].free - budgets[k].fixed),)
+        shares = settings.shares or [1] * len(budgets)
+        warnings = tuple(
+            (
+                ("left out", k),
+                f"{settings.devices[k]} is left out while it has no room for one piece: "
+                f"{format_bytes(budget.free)} is free. Free some of its memory, or take it "
+                "out of device_ids.",
+            )
+            for k, budget in enumerate(budgets)
+            if k not in serving and shares[k] and k not in unfit
+        )
+        return serving, (*warnings, *((("unfit", k), text) for k, text in unfit.items()))
+
+    def _unfit(self) -> dict[int, str]:
+        """A warning for each device that cannot run this call. The first has run the probe."""
+        settings, precision, found = self._settings, dict(self._request.caller.precision), {}
+        for device_index, device in enumerate(settings.devices):
+            wanted = device != settings.first_device and (
+                not settings.shares or settings.shares[device_index]
+            )
+            if wanted and (why := why_unfit(device, precision.get(device.type))):
+                found[device_index] = (
+                    f"{device} is left out, because {why}. Take it out of device_ids."
+                )
+        return found
+
+    def _sizes(
+        self, serving: Sizes, granularity: Granularity, spec: OutputSpec
+    ) -> tuple[Sizes, str, tuple[Hashable, Sizes] | None]:
+        request, settings = self._request, self._settings
+        count = len(settings.devices)
+        if request.batch.layout.equal and len(serving) == count and granularity.least == 1:
+            return (1,) * count, "the batch has one sample for each device", None
+        if count == 1:
+            return (self._size,), "there is one device", None
+        if settings.shares is not None or len(serving) == 1:
+            given = settings.shares or [1.0] * count
+            shares = [share * (k in serving) for k, share in enumerate(given)]
+            shares = shares if any(shares) else [float(k in serving) for k in range(count)]
+            reason = "shares fixes it" if settings.shares else "one device can serve"
+            return proportional_split(shares, self._size, granularity), reason, None
+        caller = request.caller
+        mode = caller.grad, caller.precision, request.snapshot.module.training
+        kind = request.scale_loss is None, spec.loss_inside, mode
+        sizes = self._throughput.sizes(kind, serving, self._size, granularity, request.sample_size)
+        balancer = self._throughput.balancer(kind, serving)
+        reason = f"it follows the speeds measured over {balancer.steps} steps"
+        if not balancer.steps:
+            reason = "it is a first guess, since no step has been timed yet"
+        idle = [str(settings.devices[k]) for j, k in enumerate(serving) if j not in balancer.team]
+        if idle:
+            reason += f"; the step is faster without {', '.join(idle)}, which is retried at times"
+        return sizes, reason, (kind, serving)
+
+    def alone(self, reason: str) -> Schedule:
+        sizes = (self._size, *[0] * (len(self._settings.devices) - 1))
+        budgets = self._memory.budgets(self._request, None, Granularity(), measured=False)
+        self._in_one_pass(sizes, budgets, reason)
+        plan = Plan(((self._size,), *[()] * (len(sizes) - 1)))
+        return Schedule(plan, self._whole, budgets, reason, True, reason)
+
+    def _as_stock(self, sizes: Sizes, why: str, spec: OutputSpec | None = None) -> Schedule:
+        budgets = self._memory.budgets(self._request, None, Granularity(), measured=False)
+        plan = self._in_one_pass(sizes, budgets, why)
+        warnings = (("doubt", f"{_AS_STOCK} {why}"),) * (sizes.count(0) < len(sizes) - 1)
+        spec = spec or OutputSpec({}, False)
+        return Schedule(plan, spec, budgets, f"as in stock, {why}", True, why, None, warnings)
+
+    def _in_one_pass(self, sizes: Sizes, budgets: list[DeviceBudget], why: str) -> Plan:
+        for device, size, budget in zip(self._settings.devices, sizes, budgets, strict=True):
+            if size > budget.limit:
+                raise ValueError(
+                    f"max_micro_batch is {budget.limit} on {device}, which gets {size} samples, "
+                    f"but they cannot run as micro-batches: {why} Otherwise raise "
+                    "max_micro_batch, or pass a smaller batch."
+                )
+            if size > budget.ceiling:
+                problem = f"{size} samples do not fit on {device}, and cannot be cut: {why}"
+                raise nothing_fits(self._settings, budgets, problem, sizes)
+        return Plan(tuple((size,) if size else () for size in sizes))

@@ -1,1 +1,0 @@
-"""Every copy between devices."""
