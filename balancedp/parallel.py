@@ -2,19 +2,26 @@
 
 import numbers
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from balancedp._torch_compat import (
+    IS_REPLICA,
+    TABLES,
+    HookedModule,
+    children_of,
+    module_versions,
+    never_compiled,
+    with_module_versions,
+)
 from balancedp.batch.tree import tensors_in
 from balancedp.diagnostics.report import describe_call
 from balancedp.diagnostics.verify import Verdict
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
-from balancedp.replica.compiling import never_compiled
 from balancedp.request.scaling import loss_scaling
 from balancedp.request.settings import LossCount, Settings, check_module, kept
 from balancedp.runtime.direct import run_unsplit
@@ -25,7 +32,7 @@ _BYPASSED = ("scatter", "replicate", "parallel_apply", "gather")
 _thread = threading.local()  # carries forward_backward's request through the wrapper's own hooks
 
 
-class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
+class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
     """`nn.DataParallel` for unequal devices: each gets the share of a batch that it can handle.
 
     Outputs, loss and gradients equal those of `module` on one device with the whole batch.
@@ -99,7 +106,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
     @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output or, with `loss_fn` and `target=`, the loss, for the whole batch."""
-        if vars(self).get("_is_replica"):  # inside another wrapper, which has split the batch
+        if vars(self).get(IS_REPLICA):  # inside another wrapper, which has split the batch
             return run_unsplit(self.module, self._options["loss_fn"], args, kwargs)
         self._check_not_bypassed()
         request = vars(_thread).get("requests", {}).pop(id(self), None)
@@ -129,7 +136,7 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         requests = vars(_thread).setdefault("requests", {})
         requests[id(self)] = run
         try:
-            value = self._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+            value = self._call_uncompiled(*args, **kwargs)
         finally:
             requests.pop(id(self), None)
         if not results:
@@ -175,13 +182,8 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
         runtime: Runtime = vars(self)["_runtime"]
         return runtime
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        """Whoever moves the module expects its memory back."""
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._let_go()
-        return self
-
-    def _let_go(self) -> None:
+    def _after_conversion(self) -> None:
+        """Whoever moves or replaces the module expects its memory back."""
         if "_runtime" in vars(self):
             self._running().let_go(self.module)
 
@@ -222,12 +224,12 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_options", ()):
             self._configure(**{name: value})
-        elif name != "module" and _is_registered(vars(self)["_modules"].get("module"), name):
+        elif name != "module" and _is_registered(children_of(self).get("module"), name):
             setattr(self.module, name, value)  # reading it falls through, so writing must too
         else:
             super().__setattr__(name, value)
             if name == "module":
-                self._let_go()
+                self._after_conversion()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -236,22 +238,17 @@ class BalancedDataParallel(nn.DataParallel[M], Generic[M]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Takes a checkpoint of the bare module too."""
-        versions = getattr(state_dict, "_metadata", None)
+        versions = module_versions(state_dict)
         if versions and self._is_bare(list(state_dict)):
-            state_dict = OrderedDict(state_dict)
             renamed = {f"module.{path}".rstrip("."): entry for path, entry in versions.items()}
-            state_dict._metadata = renamed  # type: ignore[attr-defined]
+            state_dict = with_module_versions(state_dict, renamed)
         return super().load_state_dict(state_dict, *args, **kwargs)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        """`state_dict` is torch's own copy. This also runs where the wrapper is a child."""
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
         keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
         if self._is_bare(keys):
             values = [state_dict.pop(prefix + key) for key in keys]
             state_dict.update({f"{prefix}module.{k}": v for k, v in zip(keys, values, strict=True)})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _is_bare(self, keys: Sequence[str]) -> bool:
         own = self.module.state_dict().keys()
@@ -273,5 +270,4 @@ def _check_module(module: Any, second: Any) -> None:
 
 
 def _is_registered(module: nn.Module | None, name: str) -> bool:
-    tables = () if module is None else (module._modules, module._parameters, module._buffers)
-    return any(name in table for table in tables)
+    return module is not None and any(name in getattr(module, table) for table in TABLES)

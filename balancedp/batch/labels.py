@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from balancedp._torch_compat import legacy_reduction, saved_tensor_hooks
+
 _PARAMETERS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
 _LINEAR = frozenset(
     "add radd iadd sub rsub isub neg sum mean stack cat clone copy detach get getitem setitem "  # noqa: SIM905
@@ -105,7 +107,7 @@ class LabelCounter(TorchFunctionMode):
         ignored, reduction = call.get("ignore_index", -100), call.get("reduction", "mean")
         size_average, reduce = call.pop("size_average", None), call.pop("reduce", None)
         if size_average is not None or reduce is not None:
-            reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+            reduction = legacy_reduction(size_average, reduce)
         if self._careful:
             _check_range(scores, target[target != ignored])
         mean = reduction == "mean"
@@ -134,7 +136,7 @@ class LabelCounter(TorchFunctionMode):
 
 def _unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
     """A checkpoint recomputes without the tally, and must save the same tensors both times."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if saved_tensor_hooks() is None:
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
 

@@ -9,16 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from balancedp.comm.buckets import untracked
+from balancedp._torch_compat import (
+    BatchNormBase,
+    add_pre_hook,
+    autocast_disabled,
+    buffers_of,
+    check_batch_norm_input,
+    foreach_add_,
+    foreach_lerp_,
+    parameters_of,
+    untracked,
+)
 from balancedp.comm.copies import send
 
 _Key = tuple[int, int]  # a layer's position among the modules, and which of its calls this is
 _Seen = dict[_Key, tuple[int, Tensor, Tensor]]  # values in each channel, means and variances
 _MOST_PARTS = 8  # that wait to be pooled
 _REPLACE = 1.0  # the momentum with which the layer's kernel leaves a batch's statistics behind
-_FORWARD = _BatchNorm.forward
+_FORWARD = BatchNormBase.forward
 _placing = operator.attrgetter("dtype", "device")
 
 
@@ -32,7 +41,7 @@ class _Moments:
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:
-    if not isinstance(module, _BatchNorm):
+    if not isinstance(module, BatchNormBase):
         return is_scripted_batch_norm(module)
     return module.training or module.running_mean is None
 
@@ -47,7 +56,7 @@ def is_scripted_batch_norm(module: nn.Module) -> bool:
 
 def tracking(modules: Sequence[nn.Module]) -> list[int]:
     """The positions of the layers that update their running statistics."""
-    layers = ((k, module) for k, module in enumerate(modules) if isinstance(module, _BatchNorm))
+    layers = ((k, module) for k, module in enumerate(modules) if isinstance(module, BatchNormBase))
     return [k for k, layer in layers if layer.training and layer.track_running_stats]
 
 
@@ -75,7 +84,7 @@ class BatchNormStats:
         if seen:
             counts, means, variances = zip(*seen.values(), strict=True)
             widths = dict(zip(seen, map(Tensor.numel, means), strict=True))
-            with untracked(), torch._C._DisableAutocast():
+            with untracked(), autocast_disabled():
                 flat = torch.cat(means + variances).view(2, -1)
             self._parts.append(_Moments(widths, dict(zip(seen, counts, strict=True)), flat))
 
@@ -100,17 +109,17 @@ class BatchNormStats:
 
 
 def _update(layers: Sequence[Any], means: Sequence[Tensor], variances: Sequence[Tensor]) -> None:
-    tables = [layer._buffers for layer in layers]
+    tables = [buffers_of(layer) for layer in layers]
     counters = [table.get("num_batches_tracked") for table in tables]
     if counters := [counter for counter in counters if counter is not None]:
-        torch._foreach_add_(counters, 1)
+        foreach_add_(counters, 1)
     rates = [1 / float(m.num_batches_tracked) if m.momentum is None else m.momentum for m in layers]
     running = [table[name] for name in ("running_mean", "running_var") for table in tables]
     seen = [*means, *variances]
     if set(map(_placing, running)) != {_placing(seen[0])}:
         seen = [new.to(old) for new, old in zip(seen, running, strict=True)]
     with untracked():  # as in the layer's kernel: a live graph may have saved them
-        torch._foreach_lerp_(running, seen, rates * 2)
+        foreach_lerp_(running, seen, rates * 2)
 
 
 def _tap(seen: _Seen, position: int, layer: Any) -> tuple[dict[Any, Any], Any]:
@@ -126,19 +135,18 @@ def _tap(seen: _Seen, position: int, layer: Any) -> tuple[dict[Any, Any], Any]:
         if batch is not None and _record(seen, position, layer, batch):
             layer.momentum = _REPLACE
 
-    layer._forward_pre_hooks[-1], layer._forward_pre_hooks_with_kwargs[-1] = hook, True
-    return layer._forward_pre_hooks, -1
+    return add_pre_hook(layer, hook)
 
 
 def _forward(seen: _Seen, position: int, layer: Any, input: Tensor) -> Tensor:
     """The operations of torch's own, with the momentum that leaves the statistics behind."""
-    layer._check_input_dim(input)
+    check_batch_norm_input(layer, input)
     statistics = _record(seen, position, layer, input)
     if statistics is None:
         return _FORWARD(layer, input)
-    if (counter := layer._buffers.get("num_batches_tracked")) is not None:
+    if (counter := buffers_of(layer).get("num_batches_tracked")) is not None:
         counter.add_(1)
-    own = layer._parameters  # the attributes are found only after a failed lookup, which is slow
+    own = parameters_of(layer)  # attributes are found only after a slow, failed lookup
     usual = "weight" in own and "bias" in own
     weight, bias = (own["weight"], own["bias"]) if usual else (layer.weight, layer.bias)
     return F.batch_norm(input, *statistics, weight, bias, True, _REPLACE, layer.eps)
@@ -146,7 +154,7 @@ def _forward(seen: _Seen, position: int, layer: Any, input: Tensor) -> Tensor:
 
 def _record(seen: _Seen, position: int, layer: Any, batch: Tensor) -> tuple[Tensor, Tensor] | None:
     """Where this call of the layer must leave the batch's statistics, if it tracks any."""
-    buffers, call = layer._buffers, 0
+    buffers, call = buffers_of(layer), 0
     if not (layer.training and layer.track_running_stats) or buffers.get("running_mean") is None:
         return None
     while (position, call) in seen:
@@ -164,7 +172,7 @@ def _pool(parts: Sequence[_Moments]) -> _Moments:
         return parts[0]
     widths = {key: width for part in parts for key, width in part.widths.items()}
     counts = [[part.counts.get(key, 0) for key in widths] for part in parts]
-    with torch._C._DisableAutocast():
+    with autocast_disabled():
         flats = torch.stack([_laid_out(part, widths) for part in parts])
     means, variances = flats.to(torch.promote_types(flats.dtype, torch.float32)).unbind(1)
     table = send(torch.tensor([list(widths.values()), *counts], device="cpu"), flats.device)
@@ -173,7 +181,7 @@ def _pool(parts: Sequence[_Moments]) -> _Moments:
     mean = (means * (count / total)).sum(0)
     squares = (count - 1).clamp_min(0) * variances + count * (means - mean).square()
     totals = dict(zip(widths, map(sum, zip(*counts, strict=True)), strict=True))
-    with torch._C._DisableAutocast():
+    with autocast_disabled():
         return _Moments(widths, totals, torch.stack([mean, squares.sum(0) / (total - 1)]))
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import in_checkpoint
 from balancedp.batchnorm.interception import BatchNormMode, NormCall
 from balancedp.comm.copies import send
 from balancedp.hardware.timer import Timer
@@ -28,16 +29,6 @@ class BarrierAbandonedError(RuntimeError):
             "same order, but one skipped a layer. Run the layer on every piece, or pass "
             "sync_batchnorm=False."
         )
-
-
-def in_checkpoint() -> bool:
-    """Whether this code runs under torch.utils.checkpoint, which will run it again in backward."""
-    if torch.is_inference_mode_enabled():
-        return False
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if hooks is not None and "checkpoint" in getattr(hooks[0], "__module__", ""):
-        return True
-    return not torch._C._is_fwd_grad_enabled()  # as in the reentrant kind's forward
 
 
 class SyncBatchNormBarrier:

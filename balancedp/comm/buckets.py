@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import autocast_disabled, flatten_dense, foreach_copy_, untracked
 from balancedp.reduce.limits import fills_memory
 
 BUCKET_BYTES = 16 << 20
@@ -18,8 +19,6 @@ _ALONE_BYTES = 2 << 20  # from here on, packing costs more than a copy of its ow
 
 kind_of = operator.attrgetter("__class__", "layout", "is_quantized", "is_nested")
 ORDINARY = {(kind, torch.strided, False, False) for kind in (Tensor, torch.nn.Parameter)}
-# Inside it a view is a tensor with a version counter of its own, and a write counts for none.
-untracked = torch._C._AutoDispatchBelowADInplaceOrView
 
 # A shape, a dtype, a device and, for an ordinary tensor, the strides.
 Form = tuple[torch.Size, torch.dtype, torch.device, tuple[int, ...] | None]
@@ -47,12 +46,12 @@ class Bucket:
     def pack(self, tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
         """A new buffer on `device`, where `tensors` are. Gaps, and missing tensors, are zeros."""
         present = [tensor for tensor in tensors if tensor is not None]
-        with untracked(), torch._C._DisableAutocast():
+        with untracked(), autocast_disabled():
             if self.contiguous and len(present) == len(tensors) > 1:
                 return self._concatenate(present, device)
             flat = torch.zeros(self.length, dtype=self.dtype, device=device)
             slots = [slot for slot, t in zip(self.slots, tensors, strict=True) if t is not None]
-            torch._foreach_copy_([flat.as_strided(*slot) for slot in slots], present)
+            foreach_copy_([flat.as_strided(*slot) for slot in slots], present)
         return flat
 
     def _concatenate(self, parts: list[Tensor], device: torch.device) -> Tensor:
@@ -60,7 +59,7 @@ class Bucket:
         if self.gaps:
             zeros = torch.zeros(max(self._gap_sizes), dtype=self.dtype, device=device)
             parts = list(self._interleave([*parts, *(zeros[:gap] for gap in self._gap_sizes)]))
-        flat: Tensor = torch._C._nn.flatten_dense_tensors(parts)
+        flat: Tensor = flatten_dense(parts)
         return flat if flat.dtype == self.dtype else flat.to(self.dtype)
 
     @functools.cached_property

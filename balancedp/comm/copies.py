@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import give_lowest_priority
 from balancedp.comm.peers import THROUGH_HOST
 from balancedp.comm.streams import Streams
 from balancedp.hardware.devices import CPU
@@ -58,7 +59,7 @@ def run_last(outputs: Sequence[Tensor]) -> None:
     """
     node: Any = outputs[0].grad_fn if outputs else None
     if node is not None:
-        node._set_sequence_nr(0)
+        give_lowest_priority(node)
 
 
 class _Transfer(torch.autograd.Function):

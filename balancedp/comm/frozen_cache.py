@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import version_of
 from balancedp.comm.buckets import Bucket, in_memory_order
 from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.hardware.devices import CPU
@@ -25,7 +26,7 @@ class _Copy:
 
     @property
     def intact(self) -> bool:
-        return sum(view._version for view in self.views) == self.versions
+        return sum(version_of(view) for view in self.views) == self.versions
 
 
 class FrozenParamCache:
@@ -67,7 +68,9 @@ class FrozenParamCache:
     def keep(self, device: torch.device, position: int, flat: Tensor) -> None:
         self.stocked.add(device)
         views = self._buckets[position].views(flat)
-        self._copies[device, position] = _Copy(views, sum(v._version for v in views), flat.nbytes)
+        self._copies[device, position] = _Copy(
+            views, sum(version_of(v) for v in views), flat.nbytes
+        )
 
     def tensors_on(self, device: torch.device) -> list[Tensor]:
         found: dict[int, Tensor] = {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import has_storage
 from balancedp.comm.buckets import BUCKET_BYTES, Bucket, is_dense
 from balancedp.comm.copies import send
 from balancedp.comm.tensor_list import TensorList
@@ -73,7 +74,7 @@ def _sum_odd_ones(
 def are_plain(grads: Gradients) -> bool:
     """Not sparse, and not batched."""
     present = [grad for grad in grads if grad is not None]
-    return {Tensor}.issuperset(map(type, present)) and all(map(torch._C._has_storage, present))
+    return {Tensor}.issuperset(map(type, present)) and all(map(has_storage, present))
 
 
 def chosen(

@@ -12,6 +12,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from balancedp._torch_compat import (
+    after_backward,
+    delayed_params,
+    has_grad_hook,
+    in_backward,
+    reduced_params,
+    reset_reducer,
+)
 from balancedp.comm.copies import send
 from balancedp.distributed.channel import Channel
 from balancedp.distributed.nodes import tie
@@ -27,12 +35,12 @@ class BackwardMonitor:
     def __init__(self, ddp: DistributedDataParallel, channel: Channel, loss_fn: Any) -> None:
         self._ddp: Any = weakref.proxy(ddp)
         self._channel = channel
-        self._reduced, sparse = ddp._build_params_for_reducer()
+        self._reduced, sparse = reduced_params(ddp)
         self._sparse = {id(p) for p, flag in zip(self._reduced, sparse, strict=True) if flag}
         own = set(map(id, ddp.module.parameters()))
         others = loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ()
         self._of_loss = [p for p in others if id(p) not in own]
-        self._all: list[Tensor] = [*self._reduced, *ddp._delay_all_reduce_params, *self._of_loss]
+        self._all: list[Tensor] = [*self._reduced, *delayed_params(ddp), *self._of_loss]
         self.delivered: set[int] = set()  # ids of the parameters that backward has reached
         self._used: set[int] = set()  # in any step
         with torch.inference_mode(False):  # a copy of the wrapper comes here in its first call
@@ -64,7 +72,7 @@ class BackwardMonitor:
         """From a node at the root of the graph."""
         if not self.running:
             self.running = True
-            _after_backward(self._computed)  # before DDP queues its wait for the others
+            after_backward(self._computed)  # before DDP queues its wait for the others
         if timer not in self._timers:
             self._timers.append(timer)
             timer.start()
@@ -76,7 +84,7 @@ class BackwardMonitor:
 
     def check_last(self) -> None:
         """Before a forward pass: the user's own backward may have left the others waiting."""
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             return
         if self._by_user and self._syncing:
             if self.running:  # it raised, and the user has caught that
@@ -135,7 +143,7 @@ class BackwardMonitor:
         if not (self._syncing and self.delivered) or self._missing():
             return
         if self._by_user:
-            _after_backward(self.conclude)
+            after_backward(self.conclude)
         # DDP's wait is all that is left, and it allocates only for parameters without a gradient.
         alone = list(self._channel.unfinished) == [self]
         if alone and all(p.grad is not None for p in self._reduced):
@@ -160,14 +168,14 @@ class BackwardMonitor:
         for parameter in self._all:
             parameter.grad = None
         if self._syncing:
-            self._ddp.reducer._reset_state()
+            reset_reducer(self._ddp)
 
     def _zero(self, tensor: Tensor) -> Tensor | None:
         """None where it will do, so that a parameter that no rank uses keeps no gradient."""
         if id(tensor) in self._sparse:
             rows = torch.empty(1, 0, dtype=torch.long, device=tensor.device)
             return torch.sparse_coo_tensor(rows, tensor[:0], tensor.shape, check_invariants=False)
-        needed = tensor._backward_hooks or id(tensor) not in self._nodes
+        needed = has_grad_hook(tensor) or id(tensor) not in self._nodes
         return torch.zeros_like(tensor) if needed else None
 
     def _in_place(self, tensor: Tensor, collective: Callable[..., Any]) -> None:
@@ -179,7 +187,3 @@ class BackwardMonitor:
 
 def _note(delivered: set[int], key: int, *_: Any) -> None:
     delivered.add(key)
-
-
-def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore
 
+from balancedp._torch_compat import timeout_of
 from balancedp.hardware.memory import is_out_of_memory
 
 T = TypeVar("T")
@@ -35,11 +35,9 @@ def channel_of(group: dist.ProcessGroup, device: torch.device) -> "Channel":
 class Channel:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size = group.rank(), group.size()
-        served = [each for each in group._device_types if each.type == device.type]
-        backend: Any = group._get_backend((served or group._device_types)[0])
-        self._timeout = backend.options._timeout
+        self._timeout = timeout_of(group, device)
         # Not by new_group, which ranks outside `group` would have to call too.
-        store = PrefixStore("balancedp/", group.get_group_store())
+        store = dist.PrefixStore("balancedp/", group.get_group_store())  # type: ignore[attr-defined]
         self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
         self._lost: str | None = None
         self._owed = False

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import version_of
 from balancedp.batch.graph import nodes_behind
 from balancedp.batch.rules import Piece, find_loss
 from balancedp.batch.split import Leaves
@@ -43,12 +44,12 @@ def run_itself(request: Request, run: Callable[[Leaves, Piece], OutputSpec]) -> 
     restore = save_buffers(request.snapshot)
     leaves = map_tensors(request.batch.leaves, lambda t: t.clone() if t.requires_grad else t)
     plain = [t for t in tensors_in(leaves) if not (t.requires_grad or t.is_inference())]
-    saved = [(t, t._version, t.clone()) for t in plain]
+    saved = [(t, version_of(t), t.clone()) for t in plain]
 
     def undo() -> None:
         restore()
         for tensor, version, old in saved:
-            if tensor._version != version and tensor.shape == old.shape:
+            if version_of(tensor) != version and tensor.shape == old.shape:
                 tensor.detach().copy_(old)
 
     piece = Piece(0, 0, request.batch.size, None)

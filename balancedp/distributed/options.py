@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from balancedp._torch_compat import BatchNormBase, delays_every_param, python_reducer_setting
 from balancedp.distributed.channel import Channel
 from balancedp.planning.plan import Granularity
 from balancedp.request.settings import Settings
@@ -46,7 +46,7 @@ def check_alike(settings: Settings, channel: Channel) -> None:
 
 def granularity_of(module: nn.Module, settings: Settings) -> Granularity:
     """BatchNorm cannot train on one sample."""
-    layers = [m for m in module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    layers = [m for m in module.modules() if isinstance(m, BatchNormBase)]
     pairs = any(not isinstance(layer, nn.SyncBatchNorm) for layer in layers)
     return Granularity(settings.multiple_of, 2 if pairs else 1)
 
@@ -66,13 +66,13 @@ def why_unprobed(ddp: DistributedDataParallel, settings: Settings) -> str | None
 
 def refuse_other_reducers(ddp: DistributedDataParallel) -> None:
     """They bypass the forward pass in which the weights are found."""
-    if ddp._delay_all_reduce_all_params:
+    if delays_every_param(ddp):
         raise ValueError(
             "delay_all_reduce_named_params names every trainable parameter, which turns off the "
             "part of DDP that this wrapper builds on. Leave at least one out."
         )
-    if ddp._use_python_reducer:
+    if setting := python_reducer_setting(ddp):
         raise ValueError(
-            f"torch._dynamo.config.optimize_ddp is {torch._dynamo.config.optimize_ddp!r}, which "
-            "turns off the part of DDP that this wrapper builds on. Leave it at its default."
+            f"{setting}, which turns off the part of DDP that this wrapper builds on. Leave it at "
+            "its default."
         )

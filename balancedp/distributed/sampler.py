@@ -1,12 +1,14 @@
 """The batch sampler that follows the wrapper's split."""
 
 import inspect
+import itertools
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from torch.utils.data import Sampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from balancedp._torch_compat import loader_activity
 from balancedp.distributed.cursor import EpochCursor
 from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.shares import RankShares
@@ -78,7 +80,9 @@ class _Iterator:
         return self
 
     def __next__(self) -> list[int]:
-        loading, ahead = _puller()
+        # A DataLoader does not tell its sampler that it is prefetching, so only the stack can.
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        loading, ahead = loader_activity(itertools.islice(frames, _DEEPEST))
         with self._sampler._rank_shares.lock:
             self._cursor = self._cursor or self._sampler._begin()
             shard = self._cursor.pull(loading=loading, ahead=ahead)
@@ -98,19 +102,3 @@ class _Iterator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sampler.load_state_dict(state)
-
-
-def _puller() -> tuple[bool, bool]:
-    """Whether a DataLoader is asking, and whether it is filling its queue for a new epoch.
-
-    It tells its sampler neither, so only the stack can.
-    """
-    frame, loading = inspect.currentframe(), False
-    for _ in range(_DEEPEST):
-        if frame is None:
-            break
-        if loading and frame.f_code.co_name == "_reset":
-            return True, True
-        loading |= frame.f_code is _BaseDataLoaderIter._next_index.__code__
-        frame = frame.f_back
-    return loading, False

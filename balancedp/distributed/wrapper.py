@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from balancedp._torch_compat import HookedDDP, never_compiled
 from balancedp.distributed import options
 from balancedp.distributed.backward import BackwardMonitor
 from balancedp.distributed.channel import channel_of
@@ -21,12 +21,11 @@ from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.shares import RankShares
 from balancedp.planning.plan import Plan
 from balancedp.probe.sandbox import refuse_in_probe
-from balancedp.replica.compiling import never_compiled
 from balancedp.request.scaling import loss_scaling
 from balancedp.request.settings import LossCount, check_module, kept
 
 
-class BalancedDistributedDataParallel(DistributedDataParallel):
+class BalancedDistributedDataParallel(HookedDDP):
     """`DistributedDataParallel` for ranks of unequal speed and memory.
 
     The all-reduced gradient is that of the loss over the global batch, however it is divided.
@@ -85,7 +84,7 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
         with (
             group.channel.sharing_errors() if together and not self._is_nested() else nullcontext()
         ):
-            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+            return super().forward(*args, **kwargs)
 
     @never_compiled
     def forward_backward(
@@ -138,31 +137,20 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
             "empty batch on a rank that has run out."
         )
 
-    def _run_ddp_forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        runtime, nested = self._running(), self._is_nested()
-        outer = DistributedDataParallel._active_ddp_module
-        try:
-            with self._inside_ddp_forward():
-                if nested:
-                    return runtime.run_nested(self.module, args, kwargs)
-                if self._is_local(kwargs):
-                    return runtime.run_alone(self.module, args, kwargs)
-                return runtime.run_together(self.module, args, kwargs, self._scale)
-        finally:
-            DistributedDataParallel._active_ddp_module = outer  # torch 2.11 leaves None
+    def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, nested: bool) -> Any:
+        runtime = self._running()
+        if nested:
+            return runtime.run_nested(self.module, args, kwargs)
+        if self._is_local(kwargs):
+            return runtime.run_alone(self.module, args, kwargs)
+        return runtime.run_together(self.module, args, kwargs, self._scale)
 
-    def _sync_buffers(self) -> None:
-        with self._running().group.channel.collective():
-            super()._sync_buffers()  # type: ignore[no-untyped-call]
+    def _around_buffer_broadcast(self) -> AbstractContextManager[Any]:
+        return self._running().group.channel.collective()
 
     def _is_local(self, kwargs: Mapping[str, Any]) -> bool:
         has_loss = self._options["loss_fn"] is not None and "target" in kwargs
         return not (torch.is_grad_enabled() or has_loss)
-
-    def _is_nested(self) -> bool:
-        return isinstance(
-            DistributedDataParallel._active_ddp_module, BalancedDistributedDataParallel
-        )
 
     def _running(self) -> RankRuntime:
         if "_runtime" not in vars(self):  # a copy starts afresh
@@ -182,11 +170,9 @@ class BalancedDistributedDataParallel(DistributedDataParallel):
             self._runtime = RankRuntime(settings, group)
         return self._runtime
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+    def _after_conversion(self) -> None:
         if "_runtime" in vars(self):
             self._runtime.let_go(self.module)
-        return self
 
     def __getattr__(self, name: str) -> Any:
         try:

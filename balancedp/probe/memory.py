@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from balancedp._torch_compat import DispatchMode, storage_id
 from balancedp.batch.graph import leaves_behind
 from balancedp.batch.labels import LabelCounter
 from balancedp.batch.rules import find_loss
@@ -20,11 +20,11 @@ from balancedp.batchnorm.interception import BatchNormMode, NormCall
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.footprint import Footprint, Trace
 from balancedp.probe.outputs import spread
-from balancedp.probe.sandbox import Sandbox, SideEffects, storage_id
+from balancedp.probe.sandbox import Sandbox, SideEffects
 from balancedp.request.request import Request
 
 
-class MemoryTracker(TorchDispatchMode):
+class MemoryTracker(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:

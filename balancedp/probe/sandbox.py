@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from balancedp._torch_compat import (
+    DispatchMode,
+    dispatch_modes,
+    generator_id,
+    in_checkpoint,
+    schema_of,
+    storage_id,
+)
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors, tensors_in
-from balancedp.batchnorm.sync import in_checkpoint
 from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import FlatBuffers, send_all
 from balancedp.hardware.devices import CPU
@@ -41,7 +47,7 @@ class SideEffects:
     reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
 
 
-class OpMonitor(TorchDispatchMode):
+class OpMonitor(DispatchMode):
     """Sees every operation. With `still`, random ones give constants."""
 
     supports_higher_order_operators = True
@@ -110,8 +116,8 @@ class OpMonitor(TorchDispatchMode):
     def _draw(self, func: Any, named: dict[str, Any]) -> Any:
         generator = named.get("generator")
         if generator is not None:
-            self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
-            self._effects.generators[generator._cdata] = generator
+            self._generators.setdefault(generator_id(generator), (generator, generator.get_state()))
+            self._effects.generators[generator_id(generator)] = generator
             self._effects.draws_on_host = True
         name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
         still, self._draws_left = self._draws_left > 0, self._draws_left - 1
@@ -141,7 +147,7 @@ class OpMonitor(TorchDispatchMode):
 
 def refuse_in_probe() -> None:
     """For communication that a watcher cannot see."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in dispatch_modes():
         if isinstance(mode, OpMonitor):
             mode.refuse_collective()
 
@@ -149,9 +155,9 @@ def refuse_in_probe() -> None:
 @functools.cache
 def _describe(func: Any) -> tuple[list[str], list[str], bool, bool]:
     """An operation's parameters, those it writes, whether it is random, whether it allocates."""
-    if not isinstance(func, torch._ops.OpOverload):
+    schema = schema_of(func)
+    if schema is None:
         return [], [], False, True
-    schema = func._schema
     names = [p.name for p in schema.arguments]
     writes = [
         p.name for p in schema.arguments if p.alias_info is not None and p.alias_info.is_write
@@ -162,11 +168,6 @@ def _describe(func: Any) -> tuple[list[str], list[str], bool, bool]:
         writes += ["running_mean", "running_var"]  # the schemas do not admit it
     fresh = "lift_fresh" in schema.name or all(r.alias_info is None for r in schema.returns)
     return names, writes, torch.Tag.nondeterministic_seeded in func.tags, fresh
-
-
-def storage_id(tensor: Tensor) -> int:
-    """0 for a tensor with no memory of its own, such as a sparse one."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
 
 
 class Sandbox:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import raw_cuda_stream
+
 from . import driver, launch, nvrtc, twin
 from .errors import KernelError
 from .limits import DTYPES, MAX_SOURCES
@@ -24,7 +26,7 @@ class CudaDevice:
         self.multiprocessors: int = properties.multi_processor_count
 
     def current_stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.ordinal)
+        return raw_cuda_stream(self.ordinal)
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self.ordinal):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from balancedp._torch_compat import has_storage, is_intercepted
 
 MAX_SOURCES = 16
 # In the order of `Dtype` in csrc/weighted_sum.h.
@@ -15,7 +16,7 @@ def kernel_can_sum(
     tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor | None
 ) -> bool:
     """Whether a loop over raw memory gives what the twin would, for these checked arguments."""
-    if _torch_is_watching() or len(tensors) > MAX_SOURCES or tensors[0].dtype not in DTYPES:
+    if is_intercepted() or len(tensors) > MAX_SOURCES or tensors[0].dtype not in DTYPES:
         return False
     arrays = tensors if out is None else [*tensors, out]
     grad_mode = torch.is_grad_enabled()
@@ -24,22 +25,11 @@ def kernel_can_sum(
             type(tensor) not in (Tensor, torch.nn.Parameter)
             or (grad_mode and tensor.requires_grad)
             or tensor.is_neg()
-            or not torch._C._has_storage(tensor)  # sparse, or batched by is_grads_batched
+            or not has_storage(tensor)  # sparse, or batched by is_grads_batched
             or not tensor.data_ptr()  # empty, on the meta device, or autograd's lazy zeros
         ):
             return False
     return _laid_out_alike(arrays) and (out is None or not _partly_overlaps(out, tensors))
-
-
-def _torch_is_watching() -> bool:
-    """Whether a tracer, transform or mode needs to see each operation."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or forward_ad._current_level >= 0
-    )
 
 
 def _laid_out_alike(tensors: Sequence[Tensor]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balancedp._torch_compat import buffers_of, foreach_copy_, version_of
 from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import FlatBuffers, send_all
 from balancedp.comm.tensor_list import TensorList
@@ -34,7 +35,7 @@ class BufferUpdates:
         copies = dict(replacements)
         for key in snapshot.views & copies.keys():
             # Left unchanged, its copy would undo an update of the tensor that it shows.
-            if copies[key].is_inference() or not copies[key]._version:
+            if copies[key].is_inference() or not version_of(copies[key]):
                 del copies[key]
         for position, (original, module, record) in enumerate(pairs):
             if not with_loss and position >= snapshot.own_modules:
@@ -42,7 +43,7 @@ class BufferUpdates:
             if position in skip:
                 for buffer in record.buffers.values():
                     copies.pop(id(buffer), None)
-            elif module._buffers and not isinstance(module, torch.jit.ScriptModule):
+            elif buffers_of(module) and not isinstance(module, torch.jit.ScriptModule):
                 self._find_assignments(original, module, record, replacements)
         buffers = snapshot.buffers if with_loss else snapshot.buffers[: snapshot.own_buffers]
         changed = [(old, copies[id(old)]) for old in buffers if id(old) in copies]
@@ -58,11 +59,11 @@ class BufferUpdates:
     ) -> None:
         before = len(self._assigned)
         for name, old in record.buffers.items():
-            new = module._buffers.get(name)
+            new = buffers_of(module).get(name)
             if old is not None and old.requires_grad:
                 continue
             if new is not replacements.get(id(old)) or (new is not None and new.shape != old.shape):
-                self._assigned.append((original._buffers, name, new))
+                self._assigned.append((buffers_of(original), name, new))
         if len(self._assigned) > before:
             # A replaced cache usually comes with a number that describes it.
             for name, value in vars(module).items():
@@ -81,7 +82,7 @@ class BufferUpdates:
             for device, pairs in groups.items():
                 # Through `.data`: most are unchanged, and a live graph may have saved them.
                 olds = [old.data for old, _ in pairs]
-                torch._foreach_copy_(olds, send_all([new for _, new in pairs], device))
+                foreach_copy_(olds, send_all([new for _, new in pairs], device))
         for table, name, value in assigned:
             table[name] = value
 
@@ -106,7 +107,7 @@ def save_buffers(snapshot: ModuleSnapshot) -> Callable[[], None]:
     def restore() -> None:
         for module, record in zip(snapshot.modules, snapshot.records, strict=True):
             if not isinstance(module, torch.jit.ScriptModule):
-                module._buffers.update(record.buffers)
+                buffers_of(module).update(record.buffers)
         with torch.inference_mode():
             for tensor, old in zip(buffers, saved.unpack(), strict=True):
                 if tensor.shape == old.shape:

@@ -10,17 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-TABLES = ("_parameters", "_buffers", "_modules")
-HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-# Some modules add hooks to themselves in forward, which must not pile up on the original.
-HOOK_TABLES = (
-    *HOOKS,
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-)
+from balancedp._torch_compat import HOOK_TABLES, IS_REPLICA, TABLES, replicate_scripted
+
 _thread = threading.local()
 
 
@@ -53,7 +44,7 @@ class ReplicaBuilder:
         self._kinds = list(map(type, modules))
         self._scripted = [(k, modules[k]) for k, each in enumerate(records) if each.scripted]
         self._hooked = [(k, each.attributes) for k, each in enumerate(records) if each.hooked]
-        self._attributes = [record.attributes | {"_is_replica": True} for record in records]
+        self._attributes = [record.attributes | {IS_REPLICA: True} for record in records]
         # Each module's parameters, then each one's buffers, then each one's children.
         tables = [record.tables[kind] for kind in range(len(TABLES)) for record in records]
         self._roles = [name for name in TABLES for _ in records]
@@ -72,12 +63,13 @@ class ReplicaBuilder:
         blanks: list[nn.Module] = list(map(object.__new__, self._kinds))
         modules = blanks.copy()
         for position, original in self._scripted:
-            modules[position] = original._replicate_for_data_parallel()
+            modules[position] = replicate_scripted(original)
         objects: list[Any] = [*modules, *tensors]
         tables = list(map(dict.copy, self._tables))
         owners = map(tables.__getitem__, self._owners)
         _run(map(operator.setitem, owners, self._names, map(objects.__getitem__, self._fillings)))
         attributes = list(map(operator.or_, self._attributes, _empty_hook_tables(len(modules))))
+        # Some modules add hooks to themselves in forward, which must not pile up on the original.
         for position, hooks in self._hooked:
             attributes[position].update({name: hooks[name].copy() for name in HOOK_TABLES})
         _run(map(operator.setitem, attributes * len(TABLES), self._roles, tables))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from balancedp.replica.compiling import uncompiled
+from balancedp._torch_compat import RNN_PARAMS, uncompiled
 from balancedp.replica.rebind import rebind
 from balancedp.replica.snapshot import ModuleSnapshot
 
@@ -34,7 +34,7 @@ class Replica:
             for name in names:
                 old = attributes[name]
                 new = attributes[name] = rebind(unwrapped.get(id(old), old), replacements)
-                if new is not old and not isinstance(new, Tensor) and name != "_flat_weights":
+                if new is not old and not isinstance(new, Tensor) and name != RNN_PARAMS:
                     self._rebound.append((attributes, name))
         self.loss_fn = rebind(snapshot.loss_fn, replacements)
 

@@ -10,14 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balancedp._torch_compat import (
+    FORWARD_HOOKS,
+    HOOK_TABLES,
+    IS_REPLICA,
+    TABLES,
+    buffers_of,
+    children_of,
+    is_view,
+    parameters_of,
+    uncompiled,
+)
 from balancedp.batch.traits import trait
 from balancedp.batchnorm.pooling import is_scripted_batch_norm, tracking, uses_batch_statistics
 from balancedp.comm.tensor_list import TensorList
-from balancedp.replica.builder import HOOK_TABLES, HOOKS, TABLES, ModuleContents, ReplicaBuilder
-from balancedp.replica.compiling import uncompiled
+from balancedp.replica.builder import ModuleContents, ReplicaBuilder
 from balancedp.replica.rebind import PLAIN
 
-_BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {"_is_replica"}
+_BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {IS_REPLICA}
 _SIMPLE = PLAIN | {tuple}
 _KNOWN: dict[tuple[Any, ...], Hashable] = {}
 _hook_tables = operator.itemgetter(*HOOK_TABLES)
@@ -105,7 +115,7 @@ class ModuleSnapshot:
             return
         self._seen.add(id(module))
         scripted = isinstance(module, torch.jit.ScriptModule)
-        tables: list[Any] = [module._parameters, module._buffers, module._modules]
+        tables = parameters_of(module), buffers_of(module), children_of(module)
         parameters, buffers, children = [dict(t.items()) if scripted else t.copy() for t in tables]
         record = ModuleContents(
             vars(module).copy(), parameters, buffers, children, scripted=scripted
@@ -126,7 +136,7 @@ class ModuleSnapshot:
         attributes = record.attributes
         if any(_hook_tables(attributes)):
             record.hooked = True
-            record.references += [name for name in HOOKS if attributes[name]]
+            record.references += [name for name in FORWARD_HOOKS if attributes[name]]
         names = _own_names(tuple(attributes))
         values = tuple(map(attributes.__getitem__, names))
         # Most modules hold only numbers and flags, and many hold the same ones.
@@ -147,7 +157,7 @@ class ModuleSnapshot:
             elif value.device == self._first_device and not _is_derived(name, record):
                 self._add_tensor(value, self._found_buffers)
                 record.references.append(name)
-                if value._base is not None:
+                if is_view(value):
                     self.views.add(id(value))
 
     def _add_tensor(self, tensor: Tensor | None, group: list[Tensor]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import has_grad_hook, has_post_accumulate_hook
 from balancedp.comm.copies import run_last
 from balancedp.comm.grad_reducer import BucketSender, plan_convoy, unload
 from balancedp.comm.gradients import Gradients, reduce_gradients
@@ -47,8 +48,8 @@ def attach_params(
 
 
 def _notices_a_visit(param: Tensor) -> bool:
-    hooks = param._backward_hooks or param._post_accumulate_grad_hooks
-    return bool(hooks) or not param.is_leaf
+    hooks = has_grad_hook(param) or has_post_accumulate_hook(param)
+    return hooks or not param.is_leaf
 
 
 class _ReduceGradients(torch.autograd.Function):

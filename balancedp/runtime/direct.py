@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from balancedp._torch_compat import version_of
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.comm.copies import send
 from balancedp.replica.buffers import save_buffers
@@ -54,4 +55,4 @@ def can_run_direct(request: Request) -> bool:
 
 def input_versions(request: Request) -> list[int]:
     """If a failed pass changed these, it cannot be run again."""
-    return [t._version for t in tensors_in(request.batch.leaves) if not t.is_inference()]
+    return [version_of(t) for t in tensors_in(request.batch.leaves) if not t.is_inference()]

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import recompile_limit_times
 from balancedp.batch.join import Joiner
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors, tensors_in, with_tensors
@@ -25,7 +26,7 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.plan import Plan
 from balancedp.probe.prober import ProbeCacheEntry
 from balancedp.replica.buffers import BufferUpdates
-from balancedp.replica.compiling import room_for, stance
+from balancedp.replica.compiling import stance
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Goal, OutputSpec, Request
 from balancedp.runtime.shard import Shard
@@ -206,7 +207,7 @@ class Step:
             outcomes.clear()  # the traceback holds this frame
 
     def _timed(self, device_index: int, job: Callable[[], T], compiling: bool) -> T:
-        room = room_for(len(self.devices)) if compiling else contextlib.nullcontext()
+        room = recompile_limit_times(len(self.devices)) if compiling else contextlib.nullcontext()
         with room, self.timer.working(device_index):
             return job()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import foreach_add_
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.comm.flat_buffers import FlatBuffers
@@ -65,7 +66,7 @@ class GradAccumulator:
                 totals.append(total)
                 terms.append(grad)
         if totals:
-            torch._foreach_add_(totals, terms)
+            foreach_add_(totals, terms)
         for k, grad in fresh.items():
             self.sums[k] = grad
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from balancedp._torch_compat import version_of
 from balancedp.batch.tree import tensors_in
 from balancedp.comm.frozen_cache import FrozenParamCache
 from balancedp.comm.link_rate import LinkRate
@@ -218,7 +219,7 @@ class MemoryPlanner:
         if not trainable or self._stepped or self._calls > _OPTIMIZER_CALLS:
             return 0.0
         version, free = (
-            trainable[0]._version,
+            version_of(trainable[0]),
             self._free_on(self._settings.first_device, held) + held,
         )
         self._outset = self._outset or (version, free)

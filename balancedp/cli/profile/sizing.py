@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 from torch.nn.parameter import is_lazy
 
+from balancedp._torch_compat import fake_tensor_mode
 from balancedp.batch.tree import map_tensors
 from balancedp.cli.endings import CommandError
 from balancedp.hardware.devices import CPU
@@ -38,7 +38,7 @@ def activation_bytes(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
     A lower bound if the module cannot run to its end without data.
     """
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = fake_tensor_mode()
     storages: dict[int, torch.UntypedStorage] = {}
     params: set[int] = set()
 

@@ -1,0 +1,348 @@
+"""This module holds every private name of torch that the package uses.
+
+torch may move any of them in a release. `tests/test_torch_compat.py` checks what each one does,
+and that no other module uses one.
+"""
+
+import contextlib
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from types import FrameType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _python_dispatch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+F = TypeVar("F", bound=Callable[..., Any])
+_thread = threading.local()
+
+# Tensors
+
+# Inside it a view is a tensor with a version counter of its own, and a write counts for none.
+untracked = torch._C._AutoDispatchBelowADInplaceOrView
+autocast_disabled = torch._C._DisableAutocast
+has_storage = torch._C._has_storage  # False for sparse and batched tensors
+flatten_dense = torch._C._nn.flatten_dense_tensors
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+
+
+def version_of(tensor: Tensor) -> int:
+    """The version counts a tensor's in-place writes, except those through `.data`."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The id is the same for tensors that share memory, and 0 for one with none of its own."""
+    return tensor.untyped_storage()._cdata if has_storage(tensor) else 0
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """The id is the same for all Python objects that wrap one generator."""
+    return generator._cdata  # type: ignore[attr-defined,no-any-return]
+
+
+def raw_cuda_stream(ordinal: int) -> int:
+    """The result is the driver's handle of the current stream."""
+    return torch._C._cuda_getCurrentRawStream(ordinal)
+
+
+# Autograd
+
+
+def has_grad_hook(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_post_accumulate_hook(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def give_lowest_priority(node: Any) -> None:
+    """Autograd will run the node after any other that is ready on the same thread."""
+    node._set_sequence_nr(0)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """The backward pass that is running calls `callback` as it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The result is the innermost pair of `saved_tensors_hooks`, if any are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def in_checkpoint() -> bool:
+    """This is true under torch.utils.checkpoint, which will run the code again in backward."""
+    if torch.is_inference_mode_enabled():
+        return False
+    hooks = saved_tensor_hooks()
+    if hooks is not None and "checkpoint" in getattr(hooks[0], "__module__", ""):
+        return True
+    return not torch._C._is_fwd_grad_enabled()  # as in the reentrant kind's forward
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return "CheckpointFunction" in node.name()
+
+
+# The dispatcher
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def dispatch_modes() -> list[Any]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_intercepted() -> bool:
+    """This is true while a tracer, transform or mode needs to see each operation."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or forward_ad._current_level >= 0
+    )
+
+
+def schema_of(operation: Any) -> torch.FunctionSchema | None:
+    """A higher-order operator has no schema."""
+    return operation._schema if isinstance(operation, torch._ops.OpOverload) else None
+
+
+def fake_tensor_mode() -> Any:
+    """The mode's tensors have shapes and no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+# Modules
+
+BatchNormBase = _BatchNorm
+TABLES = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_TABLES = (
+    *FORWARD_HOOKS,
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)
+IS_REPLICA = "_is_replica"  # an attribute that nn.DataParallel sets, and some modules read
+RNN_PARAMS = "_flat_weights"  # an RNN's list of its own parameters
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The result is the module's own table, so writing to it bypasses `__setattr__`."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def replicate_scripted(module: nn.Module) -> nn.Module:
+    """The copy of a TorchScript module has its code, and waits for tensors and children."""
+    return module._replicate_for_data_parallel()  # type: ignore[no-any-return]
+
+
+def add_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> tuple[dict[Any, Any], int]:
+    """The hook takes keywords too, and goes when the returned key leaves the returned table.
+
+    The key is always the same, so that torch.compile's guards hold from replica to replica.
+    """
+    module._forward_pre_hooks[-1], module._forward_pre_hooks_with_kwargs[-1] = hook, True
+    return module._forward_pre_hooks, -1
+
+
+def check_batch_norm_input(layer: Any, input: Tensor) -> None:
+    layer._check_input_dim(input)
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """The result is the `reduction` that a loss's deprecated arguments stand for."""
+    return torch.nn._reduction.legacy_get_string(size_average, reduce)
+
+
+def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """A state dict notes the version of each module's format, by the module's path."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def with_module_versions(
+    state_dict: Mapping[str, Any], versions: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    copy = OrderedDict(state_dict)
+    copy._metadata = versions  # type: ignore[attr-defined]
+    return copy
+
+
+class HookedModule(nn.Module):
+    """This base class turns the private methods that a wrapper must override into hooks."""
+
+    def _after_conversion(self) -> None:
+        """This hook runs after `to`, `half`, `cuda` and the like."""
+
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """This hook may edit torch's copy of a state dict. It also runs in a child module."""
+
+    def _call_uncompiled(self, /, *args: Any, **kwargs: Any) -> Any:
+        """This calls the module with its hooks, past whatever `compile()` put around it."""
+        return self._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._after_conversion()
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self._before_loading(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+# The compiler
+
+
+def uncompiled(value: Any) -> Any | None:
+    """The result is what `value` wraps, if torch.compile made it."""
+    attributes = getattr(value, "__dict__", {}) if callable(value) else {}
+    # functools.wraps hands these attributes on to other decorators, but the id tells them apart.
+    is_own = attributes.get("_torchdynamo_wrapper_id", id(value)) == id(value)
+    if not is_own or "get_compiler_config" not in attributes:
+        return None
+    return attributes.get("_torchdynamo_orig_callable")
+
+
+def never_compiled(function: F) -> F:
+    """This does what `torch.compiler.disable` does, without importing the compiler at once."""
+    return cast(F, torch._compile._disable_dynamo(function))
+
+
+def compiler_stance() -> str | None:
+    """The stance is None until something has imported the compiler."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return None if dynamo is None else dynamo._stance.stance
+
+
+def recompile_limit_times(factor: int) -> contextlib.AbstractContextManager[Any]:
+    config = torch._dynamo.config
+    patch: contextlib.AbstractContextManager[Any] = config.patch(
+        recompile_limit=config.recompile_limit * factor
+    )
+    return patch
+
+
+# DistributedDataParallel
+
+
+class HookedDDP(HookedModule, DistributedDataParallel):
+    """This DDP hands the call of its module, and its broadcast of buffers, to a subclass."""
+
+    def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, nested: bool) -> Any:
+        """This hook takes the place of `self.module(*args, **kwargs)`."""
+        raise NotImplementedError
+
+    def _around_buffer_broadcast(self) -> contextlib.AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        calls = getattr(_thread, "module_calls", 0)
+        output = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if getattr(_thread, "module_calls", 0) == calls:
+            raise RuntimeError(
+                f"DistributedDataParallel in torch {torch.__version__} ran the module without "
+                "calling _run_ddp_forward, so the ranks' gradients would not be weighted. Upgrade "
+                "balancedp, or install an earlier torch."
+            )
+        return output
+
+    def _is_nested(self) -> bool:
+        """This is true inside the module of another wrapper of this class."""
+        return isinstance(DistributedDataParallel._active_ddp_module, HookedDDP)
+
+    def _run_ddp_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        nested, outer = self._is_nested(), DistributedDataParallel._active_ddp_module
+        _thread.module_calls = getattr(_thread, "module_calls", 0) + 1
+        try:
+            with self._inside_ddp_forward():
+                return self._call_module(args, kwargs, nested=nested)
+        finally:
+            DistributedDataParallel._active_ddp_module = outer  # torch 2.11 leaves None
+
+    def _sync_buffers(self) -> None:
+        with self._around_buffer_broadcast():
+            super()._sync_buffers()  # type: ignore[no-untyped-call]
+
+
+def reduced_params(ddp: DistributedDataParallel) -> tuple[list[Tensor], list[bool]]:
+    """The result has the parameters in DDP's buckets, and whether each gradient is sparse."""
+    params, sparse = ddp._build_params_for_reducer()
+    return params, sparse
+
+
+def delayed_params(ddp: DistributedDataParallel) -> Sequence[Tensor]:
+    """These are the parameters in `delay_all_reduce_named_params`."""
+    return ddp._delay_all_reduce_params
+
+
+def delays_every_param(ddp: DistributedDataParallel) -> bool:
+    return ddp._delay_all_reduce_all_params
+
+
+def python_reducer_setting(ddp: DistributedDataParallel) -> str | None:
+    """The result quotes the setting that replaced DDP's reducer, if one did."""
+    if not ddp._use_python_reducer:
+        return None
+    return f"torch._dynamo.config.optimize_ddp is {torch._dynamo.config.optimize_ddp!r}"
+
+
+def reset_reducer(ddp: DistributedDataParallel) -> None:
+    """DDP forgets a backward pass that did not finish."""
+    ddp.reducer._reset_state()
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta:
+    """The result is the timeout of the process group's collectives on `device`."""
+    served = [each for each in group._device_types if each.type == device.type]
+    timeout: timedelta = group._get_backend((served or group._device_types)[0]).options._timeout
+    return timeout
+
+
+# DataLoader
+
+
+def loader_activity(frames: Iterator[FrameType]) -> tuple[bool, bool]:
+    """The stack shows whether a DataLoader is asking, and whether it is filling its queue."""
+    asking = False
+    for frame in frames:
+        if asking and frame.f_code.co_name == "_reset":
+            return True, True
+        asking |= frame.f_code is _BaseDataLoaderIter._next_index.__code__
+    return asking, False
