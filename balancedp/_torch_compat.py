@@ -104,6 +104,12 @@ def is_reentrant_checkpoint(node: Any) -> bool:
     return "CheckpointFunction" in node.name()
 
 
+def profiler_label(name: str) -> contextlib.AbstractContextManager[Any]:
+    """The label is made only while a profiler runs, since making one is itself an operation."""
+    running = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(name) if running else contextlib.nullcontext()
+
+
 # The dispatcher
 
 DispatchMode = _python_dispatch.TorchDispatchMode

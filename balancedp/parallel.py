@@ -18,13 +18,14 @@ from balancedp._torch_compat import (
     with_module_versions,
 )
 from balancedp.batch.tree import tensors_in
-from balancedp.diagnostics.report import describe_call
-from balancedp.diagnostics.verify import Verdict
+from balancedp.diagnostics.comparison import Verdict
+from balancedp.diagnostics.report import call_figures, describe_call
+from balancedp.diagnostics.verify import verify
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
 from balancedp.request.scaling import loss_scaling
 from balancedp.request.settings import LossCount, Settings, check_module, kept
-from balancedp.runtime.direct import run_unsplit
+from balancedp.runtime.direct import call_unsplit
 from balancedp.runtime.runtime import Runtime
 
 M = TypeVar("M", bound=nn.Module)
@@ -107,7 +108,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output or, with `loss_fn` and `target=`, the loss, for the whole batch."""
         if vars(self).get(IS_REPLICA):  # inside another wrapper, which has split the batch
-            return run_unsplit(self.module, self._options["loss_fn"], args, kwargs)
+            return call_unsplit(self.module, self._options["loss_fn"], args, kwargs)
         self._check_not_bypassed()
         request = vars(_thread).get("requests", {}).pop(id(self), None)
         if request is not None:
@@ -160,17 +161,24 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         Dropout and BatchNorm are neutralised, and nothing is changed. The result has `ok` and
         `gradient_error`, and prints as an explanation.
         """
-        return self._running().verify(self.module, args, kwargs)
+        return verify(self._running(), self.module, args, kwargs)
 
     @property
     def plan(self) -> Plan | None:
         """How the last call was divided; None before the first."""
-        last = self._running().last
+        last = self._running().steps.last
         return None if last is None else last.schedule.plan
 
     def report(self) -> str:
         """Each device's share, speed, idle time and memory in the last call, and the reasons."""
-        return describe_call(self._running().settings, self._running().last)
+        return describe_call(self._running().settings, self._running().steps.last)
+
+    def report_dict(self) -> dict[str, float]:
+        """The keys, such as "cuda:1/share", name the numbers of `report()`.
+
+        It never makes the host wait, so speeds come from the latest step that has finished.
+        """
+        return call_figures(self._running().settings, self._running().steps)
 
     def _configure(self, **changes: Any) -> None:
         options = {**vars(self).get("_options", {}), **{k: kept(v) for k, v in changes.items()}}
@@ -185,7 +193,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
     def _after_conversion(self) -> None:
         """Whoever moves or replaces the module expects its memory back."""
         if "_runtime" in vars(self):
-            self._running().let_go(self.module)
+            self._running().release(self.module)
 
     def _check_not_bypassed(self) -> None:
         for name in _BYPASSED:

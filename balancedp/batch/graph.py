@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor
 
 
-def leaves_behind(roots: Sequence[Tensor], until: Sequence[Tensor] = ()) -> Iterator[Tensor]:
-    """The leaves that `roots` depend on, other than through the tensors in `until`."""
+def leaves_behind(roots: Sequence[Tensor], until: Sequence[Any] = ()) -> Iterator[Tensor]:
+    """The leaves that `roots` depend on, other than through the nodes in `until`."""
     yield from (root for root in roots if root.is_leaf and root.requires_grad)
     for node in nodes_behind(roots, until):
         if isinstance(getattr(node, "variable", None), Tensor):
             yield node.variable
 
 
-def nodes_behind(roots: Sequence[Tensor], until: Sequence[Tensor] = ()) -> Iterator[Any]:
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in until)}
+def nodes_behind(roots: Sequence[Tensor], until: Sequence[Any] = ()) -> Iterator[Any]:
+    seen: set[Any] = {None, *until}
     pending: list[Any] = list({root.grad_fn for root in roots} - seen)
     seen.update(pending)
     while pending:

@@ -48,6 +48,7 @@ class Batch:
         self.leaves: Leaves = [leaf for _, leaf in found]
         self.names = [self._spelled(dotted(path)) for path in self.paths]
         self.layout = BatchLayout(0, (Role(Kind.SHARED),) * len(found))
+        self.unreadable: str | None = None  # the error of a `read` that the caller got over
 
     def read(self, parser: BatchParser) -> None:
         """Finds the batch in the arguments. Until then everything counts as shared."""
@@ -69,10 +70,14 @@ class Batch:
     def divisible(self) -> bool:
         return any(role.kind in (Kind.CUT, Kind.ITEMS) for role in self.layout.roles)
 
-    def looks_empty(self) -> bool:
-        """Where no samples were found: whether that is because there are none."""
+    def why_unsized(self) -> str | None:
+        """The answer is None where `size` is the true number of samples, 0 included."""
+        if self.unreadable or self.size:
+            return self.unreadable or self.layout.doubt
         lists = (value for value in self._template.values() if isinstance(value, list | tuple))
-        return not all(lists) or any(not tensor.numel() for tensor in tensors_in(self.leaves))
+        if not all(lists) or any(not tensor.numel() for tensor in tensors_in(self.leaves)):
+            return None
+        return 'no argument is a tensor. Name the list of samples in batch_dims={...: "items"}.'
 
     def signature(self) -> Hashable:
         """What must stay the same for the module's results to keep their meaning."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,30 +94,42 @@ class BatchNormStats:
         parts = self._parts + moved
         self._parts = [_pool(parts)] if len(parts) > _MOST_PARTS else parts
 
-    def update(self, originals: Sequence[Any]) -> None:
-        """Makes the momentum updates that one pass over the whole batch makes."""
+    def prepare(self, originals: Sequence[Any]) -> Callable[[], None]:
+        """This pools the parts, and returns what makes the updates of one pass over the batch."""
         if not self._parts:
-            return
+            return lambda: None
         whole = _pool(self._parts)
         widths = list(whole.widths.values())
         columns = whole.flat.flatten().unsafe_split_with_sizes(widths * 2)
         calls: dict[int, list[tuple[Any, ...]]] = {}
         for (k, call), *pair in zip(whole.widths, columns, columns[len(widths) :], strict=False):
             calls.setdefault(call, []).append((originals[k], *pair))
-        for call in sorted(calls):
-            _update(*zip(*calls[call], strict=True))
+        updates = [_prepared(*zip(*calls[call], strict=True)) for call in sorted(calls)]
+
+        def write() -> None:
+            for update in updates:
+                _update(*update)
+
+        return write
 
 
-def _update(layers: Sequence[Any], means: Sequence[Tensor], variances: Sequence[Tensor]) -> None:
-    tables = [buffers_of(layer) for layer in layers]
-    counters = [table.get("num_batches_tracked") for table in tables]
-    if counters := [counter for counter in counters if counter is not None]:
-        foreach_add_(counters, 1)
-    rates = [1 / float(m.num_batches_tracked) if m.momentum is None else m.momentum for m in layers]
+def _prepared(
+    layers: Sequence[Any], means: Sequence[Tensor], variances: Sequence[Tensor]
+) -> tuple[Sequence[Any], list[Tensor], list[Tensor]]:
+    """The result has the layers, their running statistics, and the batch's in the same form."""
+    tables = list(map(buffers_of, layers))
     running = [table[name] for name in ("running_mean", "running_var") for table in tables]
     seen = [*means, *variances]
     if set(map(_placing, running)) != {_placing(seen[0])}:
         seen = [new.to(old) for new, old in zip(seen, running, strict=True)]
+    return layers, running, seen
+
+
+def _update(layers: Sequence[Any], running: list[Tensor], seen: list[Tensor]) -> None:
+    counters = [buffers_of(layer).get("num_batches_tracked") for layer in layers]
+    if counters := [counter for counter in counters if counter is not None]:
+        foreach_add_(counters, 1)
+    rates = [1 / float(m.num_batches_tracked) if m.momentum is None else m.momentum for m in layers]
     with untracked():  # as in the layer's kernel: a live graph may have saved them
         foreach_lerp_(running, seen, rates * 2)
 

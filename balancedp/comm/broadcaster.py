@@ -26,17 +26,14 @@ class ParamBroadcaster:
         rate: LinkRate,
     ) -> None:
         """`devices` and `links` are by place. A link's timer runs until its device may begin."""
-        self._first_device, self._devices, self._links, self._frozen_cache = (
-            first_device,
-            devices,
-            links,
-            frozen_cache,
-        )
+        self._first_device, self._devices, self._links = first_device, devices, links
+        self._frozen_cache = frozen_cache
         self._broadcast, self._rate, self._sent = Broadcast(first_device), rate, 0
         rate.update()
         self.staggered = False  # the first device did not wait for the copies
+        self.filled_cache = False  # a device got its first copy of the frozen parameters
 
-    def params(self, params: TensorList, *, private: bool) -> dict[int, list[Tensor]]:
+    def send(self, params: TensorList, *, private: bool) -> dict[int, list[Tensor]]:
         """Each place's own tensors. If `private`, they share no memory with any others."""
         if private or params.devices - {self._first_device}:
             return self._one_by_one(params, private)
@@ -45,8 +42,10 @@ class ParamBroadcaster:
         moving = tuple(sorted(set(range(len(params))) - set(frozen))) if remote else ()
         packed = FlatBuffers.pack(params.part(moving))
         if frozen:
+            stocked = len(self._frozen_cache.stocked)
             self._renew(params.part(frozen), remote)
-        flats = dict(zip(remote, self._send(packed.flats, remote), strict=True))
+            self.filled_cache = len(self._frozen_cache.stocked) > stocked
+        flats = dict(zip(remote, self._copy(packed.flats, remote), strict=True))
         self._rate.note(self._links[max(self._devices)], self._sent)
         found = {}
         for device_index, device in self._devices.items():
@@ -90,12 +89,12 @@ class ParamBroadcaster:
                 if lacking := tuple(d for d in remote if frozen_cache.lacks(d, position)):
                     wanted.setdefault(lacking, []).append(position)
             for targets, positions in wanted.items():
-                copies = self._send([packed.flats[k] for k in positions], targets)
+                copies = self._copy([packed.flats[k] for k in positions], targets)
                 for target, flats in zip(targets, copies, strict=True):
                     for position, flat in zip(positions, flats, strict=True):
                         frozen_cache.keep(target, position, flat)
 
-    def _send(self, flats: Sequence[Tensor], targets: Sequence[torch.device]) -> list[list[Tensor]]:
+    def _copy(self, flats: Sequence[Tensor], targets: Sequence[torch.device]) -> list[list[Tensor]]:
         timers = {
             target: [self._links[k] for k, device in self._devices.items() if device == target]
             for target in targets

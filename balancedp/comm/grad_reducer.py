@@ -1,4 +1,4 @@
-"""Gradients that leave for the first device, bucket by bucket, while backward is still running."""
+"""This module sums the replicas' gradients, some of which travel while backward still runs."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from balancedp.comm.buckets import BUCKET_BYTES, Bucket, is_dense
-from balancedp.comm.gradients import GRADIENT_ALIGNMENT, Coefficients, Gradients, are_plain, chosen
+from balancedp.comm.gradients import (
+    GRADIENT_ALIGNMENT,
+    Coefficients,
+    Gradients,
+    are_plain,
+    chosen,
+    reduce_gradients,
+)
 from balancedp.comm.side_streams import AsyncCopy
 from balancedp.comm.tensor_list import TensorList
 from balancedp.reduce.dispatch import weighted_sum
@@ -17,22 +24,50 @@ from balancedp.reduce.dispatch import weighted_sum
 _BUCKETS = 4  # only the last one's copy is not hidden
 
 
-def plan_convoy(originals: TensorList, first_device: torch.device, room: float) -> list[Bucket]:
-    """Buckets of at most `room` bytes in all, in the order in which backward usually fills them."""
-    if room <= 0:
-        return []
-    buckets = []
-    for bucket, size in originals.kept("convoy", partial(_candidates, originals)):
-        if size <= room and bucket.device == first_device:
-            room -= size
-            buckets.append(bucket)
-    return buckets
+class GradReducer:
+    """A reducer makes one step's weighted sums, in the replicas' order whichever arrives first."""
+
+    def __init__(self, params: TensorList, first_device: torch.device, room: float) -> None:
+        """Up to `room` bytes of each replica's gradients may come early, in buckets."""
+        self._params = params
+        self._senders: list[BucketSender] = []
+        self._buckets: list[Bucket] = []
+        candidates = params.kept("early", partial(_candidates, params)) if room > 0 else []
+        for bucket, size in candidates:
+            if size <= room and bucket.device == first_device:
+                room -= size
+                self._buckets.append(bucket)
+
+    def new_sender(self) -> "BucketSender":
+        """Each replica takes one, in order."""
+        self._senders.append(BucketSender(self._buckets))
+        return self._senders[-1]
+
+    def reduce(self, replicas: Sequence[Gradients], coefficients: Coefficients) -> Gradients:
+        """`replicas` have the gradients that no sender took, and are emptied."""
+        totals, senders = reduce_gradients(self._params, replicas, coefficients), self._senders
+        used = set().union(*(sender.used for sender in senders))
+        for position, bucket in enumerate(self._buckets):
+            indices = [k for k, sender in enumerate(senders) if position in sender.sent]
+            sent = [senders[k].sent.pop(position) for k in indices]
+            flats = [each if isinstance(each, Tensor) else each.receive() for each in sent]
+            if not flats:
+                continue
+            # A gradient that was neither packed nor copied may be another tensor's too.
+            ours = [f for f, each in zip(flats, sent, strict=True) if bucket.slots or f is not each]
+            factors = chosen(coefficients, indices, bucket.device)
+            flat = weighted_sum(flats, factors, out=next(iter(ours), None))
+            for k, grad in zip(bucket.members, bucket.views(flat), strict=True):
+                if k in used:
+                    late = totals[k]  # a reentrant checkpoint reaches a parameter more than once
+                    totals[k] = grad if late is None else grad + late
+        return totals
 
 
-def _candidates(originals: TensorList) -> list[tuple[Bucket, int]]:
-    """Each with its bytes."""
-    usable = originals.trainable[::-1]
-    tensors = originals.part(usable)
+def _candidates(params: TensorList) -> list[tuple[Bucket, int]]:
+    """The buckets come with their bytes, in the order in which backward usually fills them."""
+    usable = params.trainable[::-1]
+    tensors = params.part(usable)
     limit = min(BUCKET_BYTES, tensors.nbytes // _BUCKETS + 1)
     found = []
     for bucket in sorted(tensors.buckets(limit, GRADIENT_ALIGNMENT), key=lambda b: b.members[-1]):
@@ -44,16 +79,16 @@ def _candidates(originals: TensorList) -> list[tuple[Bucket, int]]:
 
 
 class BucketSender:
-    """One replica's buckets. What it takes is no longer among the replica's other gradients."""
+    """A sender takes full buckets out of one replica's gradients, and starts their copies."""
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         self._buckets = buckets
-        self.loads: dict[int, AsyncCopy | Tensor] = {}  # by the bucket's position
-        self.used: set[int] = set()  # the weights that have a gradient in them
+        self.sent: dict[int, AsyncCopy | Tensor] = {}  # by the bucket's position
+        self.used: set[int] = set()  # the parameters that have a gradient in them
 
     @contextlib.contextmanager
-    def loading(self, leaves: Sequence[Tensor]) -> Iterator[None]:
-        """Around the only backward pass over `leaves`."""
+    def sending(self, leaves: Sequence[Tensor]) -> Iterator[None]:
+        """This context goes around the only backward pass over `leaves`."""
         # A layer's weight and bias come in either order.
         handles = [
             leaves[k].register_post_accumulate_grad_hook(partial(self._if_full, leaves, position))
@@ -66,26 +101,25 @@ class BucketSender:
             for handle in handles:
                 handle.remove()
 
-    def load_rest(self, sums: Gradients) -> None:
+    def send_rest(self, sums: Gradients) -> None:
         for position, bucket in enumerate(self._buckets):
-            if position not in self.loads and self._load(
-                position, [sums[k] for k in bucket.members]
-            ):
-                for k in bucket.members:
+            members = bucket.members
+            if position not in self.sent and self._send(position, [sums[k] for k in members]):
+                for k in members:
                     sums[k] = None
 
     def discard(self) -> None:
-        self.loads, self.used = {}, set()
+        self.sent, self.used = {}, set()
 
     def _if_full(self, leaves: Sequence[Tensor], position: int, _: Tensor) -> None:
         members = self._buckets[position].members
-        if position in self.loads or any(leaves[k].grad is None for k in reversed(members)):
+        if position in self.sent or any(leaves[k].grad is None for k in reversed(members)):
             return
-        if self._load(position, [leaves[k].grad for k in members]):
+        if self._send(position, [leaves[k].grad for k in members]):
             for k in members:
                 leaves[k].grad = None
 
-    def _load(self, position: int, grads: Gradients) -> bool:
+    def _send(self, position: int, grads: Gradients) -> bool:
         bucket = self._buckets[position]
         present = {k: g for k, g in zip(bucket.members, grads, strict=True) if g is not None}
         if not present or not are_plain(grads):
@@ -96,32 +130,6 @@ class BucketSender:
             if not is_dense(flat):
                 return False
             here = flat.device == bucket.device
-            self.loads[position] = flat if here else AsyncCopy(flat, bucket.device)
+            self.sent[position] = flat if here else AsyncCopy(flat, bucket.device)
         self.used.update(present)
         return True
-
-
-def unload(
-    buckets: Sequence[Bucket],
-    senders: Sequence[BucketSender],
-    coefficients: Coefficients,
-    totals: Gradients,
-) -> None:
-    """Adds the weighted sums to `totals`, in the replicas' order whichever arrived first."""
-    used = set().union(*(sender.used for sender in senders))
-    for position, bucket in enumerate(buckets):
-        device_indices = [
-            device_index for device_index, sender in enumerate(senders) if position in sender.loads
-        ]
-        loads = [senders[device_index].loads.pop(position) for device_index in device_indices]
-        flats = [load if isinstance(load, Tensor) else load.receive() for load in loads]
-        if not flats:
-            continue
-        # A gradient that was neither packed nor shipped may be another tensor's too.
-        ours = [f for f, load in zip(flats, loads, strict=True) if bucket.slots or f is not load]
-        factors = chosen(coefficients, device_indices, bucket.device)
-        flat = weighted_sum(flats, factors, out=next(iter(ours), None))
-        for k, grad in zip(bucket.members, bucket.views(flat), strict=True):
-            if k in used:
-                late = totals[k]  # a reentrant checkpoint reaches a weight more than once
-                totals[k] = grad if late is None else grad + late

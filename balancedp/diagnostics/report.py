@@ -1,18 +1,22 @@
-"""The last call, in words."""
+"""This module describes the last call, in words and in numbers."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from balancedp.comm.peers import THROUGH_HOST
 from balancedp.hardware.devices import card_of, device_name
 from balancedp.hardware.memory import format_bytes, free_memory
 from balancedp.hardware.symptoms import symptoms
+from balancedp.planning.history import Timing
+from balancedp.planning.plan import Plan
 from balancedp.reduce import reduction_path
 from balancedp.request.settings import Settings
-from balancedp.runtime.retry import StepRecord
+from balancedp.runtime.record import RecentSteps, StepRecord
+from balancedp.scheduler.schedule import Schedule
 
-_HEADER = ("device", "samples", "share", "passes", "samples/s", "idle", "pass needs", "free")
+Figures = dict[str, float]  # of one device or rank; what is not known is left out
+COLUMNS = ("samples", "share", "passes", "samples/s", "idle")
 
 
 def describe_call(settings: Settings, last: StepRecord | None) -> str:
@@ -20,38 +24,21 @@ def describe_call(settings: Settings, last: StepRecord | None) -> str:
         devices = ", ".join(map(device_name, settings.devices))
         return f"No call yet, so nothing is measured. Devices: {devices}."
     schedule = last.schedule
-    timing = None if last.timer is None else last.timer.timing()
-    total = sum(schedule.plan.sizes)
-    rows = [_HEADER]
-    for device_index, device in enumerate(settings.devices):
-        pieces, budget = schedule.plan.micro_batches[device_index], schedule.budgets[device_index]
-        speed = idle = need = "-"
-        if timing is not None:
-            busy = timing.busy[device_index]
-            idle = f"{1 - busy / max(timing.whole, *timing.busy, 1e-12):.0%}"
-            speed = f"{sum(pieces) / busy:,.0f}" if pieces and busy else "-"
-        if pieces and budget.footprint is not None:
-            need = format_bytes(budget.footprint.need(max(pieces)))
-        free = free_memory(device)
-        rows.append(
-            (
-                device_name(device),
-                str(sum(pieces)),
-                f"{sum(pieces) / max(total, 1):.0%}",
-                f"{len(pieces)} of up to {max(pieces)}" if len(pieces) > 1 else str(len(pieces)),
-                speed,
-                idle,
-                need,
-                format_bytes(free) if math.isfinite(free) else "-",
-            )
-        )
+    figures = _device_figures(schedule, None if last.timer is None else last.timer.timing())
+    rows: list[Sequence[str]] = [("device", *COLUMNS, "pass needs", "free")]
+    for device, own, pieces in zip(
+        settings.devices, figures, schedule.plan.micro_batches, strict=True
+    ):
+        sizes = own.get("pass_bytes", math.inf), free_memory(device)
+        memory = (format_bytes(size) if math.isfinite(size) else "-" for size in sizes)
+        rows.append((device_name(device), *cells(own, pieces), *memory))
     lines = table(rows)
     lines.append(f"Split: {schedule.reason.rstrip('.')}.")
     warnings = dict(schedule.warnings)
-    for device_index, device in enumerate(settings.devices):
-        pieces, budget = schedule.plan.micro_batches[device_index], schedule.budgets[device_index]
-        if ("unfit", device_index) in warnings:
-            lines.append(warnings["unfit", device_index])
+    for k, device in enumerate(settings.devices):
+        pieces, budget = schedule.plan.micro_batches[k], schedule.budgets[k]
+        if ("unfit", k) in warnings:
+            lines.append(warnings["unfit", k])
         elif not budget.serves and not pieces:
             lines.append(f"{device} is left out: it has no room for one piece.")
         elif len(pieces) > 1:
@@ -63,6 +50,43 @@ def describe_call(settings: Settings, last: StepRecord | None) -> str:
     return "\n".join(lines)
 
 
+def call_figures(settings: Settings, steps: RecentSteps) -> Figures:
+    """These are the numbers of `describe_call`, as far as they are known without a wait."""
+    last, devices = steps.last, settings.devices
+    if last is None:
+        return {}
+    names = [f"{d}.{k}" if devices.count(d) > 1 else str(d) for k, d in enumerate(devices)]
+    figures = _device_figures(last.schedule, steps.finished_timing())
+    for device, own, budget in zip(devices, figures, last.schedule.budgets, strict=True):
+        if math.isfinite(budget.free):  # asking the driver again is too slow for every step
+            own["free_bytes"] = budget.free * devices.count(device)
+    return flattened(dict(zip(names, figures, strict=True)))
+
+
+def split_figures(plan: Plan) -> list[Figures]:
+    total = max(sum(plan.sizes), 1)
+    return [
+        {"samples": sum(pieces), "share": sum(pieces) / total, "passes": len(pieces)}
+        for pieces in plan.micro_batches
+    ]
+
+
+def flattened(figures: Mapping[str, Figures]) -> Figures:
+    return {f"{name}/{key}": value for name, own in figures.items() for key, value in own.items()}
+
+
+def cells(figures: Figures, pieces: Sequence[int]) -> list[str]:
+    """There is a cell for each of `COLUMNS`."""
+    speed, idle = figures.get("samples_per_second"), figures.get("idle")
+    return [
+        str(figures["samples"]),
+        f"{figures['share']:.0%}",
+        f"{len(pieces)} of up to {max(pieces)}" if len(pieces) > 1 else str(len(pieces)),
+        "-" if speed is None else f"{speed:,.0f}",
+        "-" if idle is None else f"{idle:.0%}",
+    ]
+
+
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -71,7 +95,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def hindrances(settings: Settings) -> list[str]:
-    """What slows the cards down, as things stand now."""
+    """The lines say what slows the cards down, as things stand now."""
     devices, lines = list(dict.fromkeys(settings.devices)), []
     for device in devices:
         card = card_of(device)
@@ -84,3 +108,16 @@ def hindrances(settings: Settings) -> list[str]:
         if (first, second) in THROUGH_HOST:
             lines.append(f"Copies between {first} and {second} go through the host.")
     return lines
+
+
+def _device_figures(schedule: Schedule, timing: Timing | None) -> list[Figures]:
+    figures = split_figures(schedule.plan)
+    for k, (own, pieces) in enumerate(zip(figures, schedule.plan.micro_batches, strict=True)):
+        if timing is not None:
+            if timing.busy[k]:
+                own["samples_per_second"] = timing.sizes[k] / timing.busy[k]
+            own["idle"] = 1 - timing.busy[k] / max(timing.whole, *timing.busy, 1e-12)
+        footprint = schedule.budgets[k].footprint
+        if pieces and footprint is not None:
+            own["pass_bytes"] = footprint.need(max(pieces))
+    return figures

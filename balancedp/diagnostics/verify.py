@@ -1,233 +1,75 @@
-"""Runs a batch both split and whole on a stand-in for the module, and compares the two."""
+"""This module runs `verify`: as much of a batch as fits, both split and whole."""
 
-import contextlib
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from balancedp.batch.graph import leaves_behind
-from balancedp.batch.rules import find_loss, output_name
-from balancedp.batch.tree import Path, map_tensors, walk
-from balancedp.batchnorm.interception import variance_floor
-from balancedp.batchnorm.pooling import uses_batch_statistics
-from balancedp.hardware.randomness import RandomState
-from balancedp.planning.plan import Plan
-from balancedp.probe.sandbox import OpMonitor, Sandbox, SideEffects
+from balancedp.diagnostics.comparison import Verdict, compare, held_still
+from balancedp.hardware.memory import is_out_of_memory
+from balancedp.planning.plan import Granularity, Plan
+from balancedp.probe.cache import ProbeCacheEntry
+from balancedp.probe.prober import Prober
+from balancedp.replica.compiling import stance
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Goal, Request
-
-# Runs the stand-in split, and gives its result, the plan, and any warnings.
-RunSplit = Callable[[Replica, tuple[Any, ...], dict[str, Any]], tuple[Any, Plan, list[str]]]
-_MOST_SCALARS = 4  # that each get a backward pass of their own
-_CAUSES = (
-    "Usual causes: forward mixes the samples of a batch; a mean has a denominator that the "
-    'wrapper cannot see (pass loss_count, or reduction="gather"); an argument is cut that '
-    "should be shared, or the reverse (pass batch_dims)."
-)
+from balancedp.runtime.context import CallContext
+from balancedp.runtime.retry import RetryLoop
+from balancedp.runtime.runtime import Runtime
+from balancedp.runtime.step import run_step
+from balancedp.scheduler.memory import MemoryPlanner
+from balancedp.scheduler.throughput import ThroughputTracker
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """Errors are relative, in the Euclidean norm."""
-
-    ok: bool
-    gradient_error: float
-    output_error: float
-    explanation: str
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        return self.explanation
-
-
-def held_still() -> OpMonitor:
-    return OpMonitor((), SideEffects(), still=True)
-
-
-def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
-    """On the first `size` samples."""
-    batch, settings, effects = request.batch, request.settings, SideEffects()
-    sandbox = Sandbox(request.snapshot, settings.first_device, effects)
-    whole_leaves = batch.leaves if batch.layout.doubt else batch.shard(0, 0, size)
-    replica = sandbox.replica()
-    with contextlib.ExitStack() as stack:
-        stack.callback(replica.release)
-        for device in set(settings.devices):
-            stack.callback(RandomState(device, host=True).restore)
-        with sandbox.watched(still=True) as monitor:
-            if request.snapshot.batch_norm:
-                _freeze_batchnorm(request, replica, sandbox.inputs(whole_leaves))
-            state = [tensor.clone() for tensor in replica.buffers]
-            leaves = map_tensors(sandbox.inputs(whole_leaves), Tensor.clone)
-            result, target = request.forward(replica.module, leaves)
-            if request.goal is Goal.LOSS:
-                result = replica.loss_fn(result, *target)
-            expected = _floats(result)
-            objectives = _objectives(expected, result if request.goal is Goal.LOSS else None)
-            stack.enter_context(_gradients_kept(expected))
-            wanted = [_gradients(request, replica, expected, each) for each in objectives]
-        expected = {path: tensor.detach() for path, tensor in expected.items()}
-        del result, leaves, target
-        for tensor, before in zip(replica.buffers, state, strict=True):
-            tensor.data = before
-        for position in effects.written:
-            replica.params[position].data = replica.params[position].detach().clone()
-
-        def cut_off(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-        arguments = batch.arguments(map_tensors(batch.piece(batch.leaves, 0, size), cut_off))
-        result, plan, notes = run_split(replica, *arguments)
-        actual = {
-            path: _as_one(tensor, expected[path])
-            for path, tensor in _floats(result).items()
-            if path in expected
-        }
-        errors = {p: _error([actual.get(p)], [tensor]) for p, tensor in expected.items()}
-        gradient_error = math.inf
-        if all(p in actual and actual[p].shape == t.shape for p, t in expected.items()):
-            with held_still():
-                found = [_gradients(request, replica, actual, each) for each in objectives]
-            gradient_error = max(map(_error, found, wanted), default=0.0)
-    tolerance = _tolerance(monitor.epsilon, settings.first_device)
-    return _verdict(request, effects, plan, errors, gradient_error, tolerance, notes)
-
-
-def _freeze_batchnorm(request: Request, replica: Replica, leaves: list[Any]) -> None:
-    """At this batch's own statistics, since fresh running ones can overflow a deep network."""
-    layers: list[Any] = [module for module in replica.modules if uses_batch_statistics(module)]
-    for layer in layers:
-        like = layer.weight if layer.weight is not None else next(iter(replica.params), None)
-        blank = torch.ones(layer.num_features, device=request.settings.first_device)
-        if layer.running_mean is None:
-            layer.running_mean = blank.to(blank.dtype if like is None else like.dtype)
-            layer.running_var = layer.running_mean.clone()
-        layer.training, layer.track_running_stats, layer.momentum = True, True, 1.0
-    with torch.no_grad():
-        request.forward(replica.module, leaves)
-    for layer in layers:
-        layer.training = False
-        layer.running_var += variance_floor(layer.running_mean)
-
-
-def _floats(result: Any) -> dict[Path, Tensor]:
-    tensors = ((p, leaf) for p, leaf in walk(result, result=True) if isinstance(leaf, Tensor))
-    return {p: t for p, t in tensors if t.is_floating_point() or t.is_complex()}
-
-
-def _objectives(outputs: dict[Path, Tensor], loss_result: Any) -> list[list[Path]]:
-    """Scalars go apart: beside a large output, a loss's gradient would not show."""
-    tracked = [path for path, tensor in outputs.items() if tensor.requires_grad]
-    with contextlib.suppress(ValueError):
-        path = find_loss(loss_result, "loss_fn")[0]
-        return [[path]] if path in tracked else []
-    scalars = [path for path in tracked if outputs[path].numel() == 1][:_MOST_SCALARS]
-    others = [path for path in tracked if path not in scalars]
-    return [[path] for path in scalars] + ([others] if others else [])
-
-
-@contextlib.contextmanager
-def _gradients_kept(outputs: dict[Path, Tensor]) -> Iterator[None]:
-    """A loss may reach tensors of the user's that have no stand-in."""
-    roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
-    kept = [(leaf, leaf.grad) for leaf in leaves_behind(roots)]
-    del outputs, roots
-    for leaf, _ in kept:
-        leaf.grad = None
-    try:
-        yield
-    finally:
-        for leaf, grad in kept:
-            leaf.grad = grad
-
-
-def _gradients(
-    request: Request, replica: Replica, outputs: dict[Path, Tensor], paths: list[Path]
-) -> list[Tensor | None]:
-    roots = [outputs[path] for path in paths if outputs[path].requires_grad]
-    # Any fixed pattern will do that differs from sample to sample.
-    seeds = [
-        torch.arange(r.numel(), device=r.device).cos().view(r.shape).to(r.dtype) for r in roots
-    ]
-    with request.caller.autocast(enabled=False):
-        torch.autograd.backward(roots, seeds, retain_graph=True)
-    grads = [None if weight.grad is None else weight.grad.cpu() for weight in replica.params]
-    for weight in replica.params:
-        weight.grad = None
-    return grads
-
-
-def _as_one(split: Tensor, whole: Tensor) -> Tensor:
-    """A part for each device is for the user to average or add: whichever is right."""
-    if split.shape == whole.shape or not whole.numel() or split.numel() % whole.numel():
-        return split
-    rows = split.reshape(-1, *whole.shape)
-    return min(rows.mean(0), rows.sum(0), key=lambda total: _error([total], [whole]))
-
-
-def _error(actual: list[Tensor | None], expected: list[Tensor | None]) -> float:
-    difference = size = 0.0
-    for pair in zip(actual, expected, strict=True):
-        found = [t.detach().cpu().to_dense() for t in pair if t is not None]
-        if not found:
-            continue
-        wide = torch.promote_types(found[0].dtype, torch.float64)
-        ours, theirs = (found.pop(0).to(wide) if t is not None else None for t in pair)
-        if ours is None or theirs is None:
-            known = theirs if ours is None else ours
-            assert known is not None
-            ours, theirs = (torch.zeros_like(known) if t is None else t for t in (ours, theirs))
-        if ours.shape != theirs.shape:
-            return math.inf
-        # Masked logits are infinite in both.
-        agree = (ours == theirs) | (ours.isnan() & theirs.isnan())
-        difference += float((ours - theirs).masked_fill(agree, 0).abs().square().sum())
-        size += float(theirs[theirs.isfinite()].abs().square().sum())
-    error = math.sqrt(difference / size) if size else math.inf if difference else 0.0
-    return math.inf if math.isnan(error) else error
-
-
-def _tolerance(epsilon: float, device: torch.device) -> float:
-    if epsilon > torch.finfo(torch.float32).eps:
-        return max(1e-2, 8 * epsilon)
-    if epsilon > torch.finfo(torch.float64).eps:
-        return 5e-3 if device.type == "cuda" else 5e-4  # CUDA may compute in TF32
-    return 1e-8
-
-
-def _verdict(
-    request: Request,
-    effects: SideEffects,
-    plan: Plan,
-    errors: dict[Path, float],
-    gradient_error: float,
-    tolerance: float,
-    notes: list[str],
+def verify(
+    runtime: Runtime, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Verdict:
-    output_error = max(errors.values(), default=0.0)
-    ok = max(output_error, gradient_error) <= tolerance
-    pieces = [size for sizes in plan.micro_batches for size in sizes]
-    lines = [
-        f"{'OK' if ok else 'Not OK'}: {sum(pieces)} of {request.batch.size} samples, in pieces of "
-        f"{pieces}, {'match' if ok else 'do not match'} one pass on one device.",
-        f"Relative error: gradients {gradient_error:.1e}, outputs {output_error:.1e}; the "
-        f"tolerance at this precision is {tolerance:.0e}.",
-    ]
-    if len(pieces) < 2:
-        lines.append("The batch ran as one piece, so this says nothing about splitting it.")
-    lines += [f"It differs in {output_name(p)}." for p, e in errors.items() if e > tolerance][:3]
-    lines += [] if ok else [_CAUSES]
-    if effects.draws_on_device or effects.draws_on_host or effects.dropout:
-        lines.append("Random draws were held still. In training each piece draws its own.")
-    if request.snapshot.batch_norm:
-        over = (
-            "the whole batch" if request.synchronised else "each piece, unless sync_batchnorm=True"
-        )
-        lines.append(f"BatchNorm was frozen. In training it normalises over {over}.")
-    return Verdict(ok, gradient_error, output_error, "\n".join(lines + notes))
+    with runtime.lock, torch.inference_mode(False), torch.enable_grad(), stance("force_eager"):
+        request = runtime.requests.build(module, args, kwargs)
+        run_split = partial(_run_split, runtime, runtime.probes.peek(request))
+        step = runtime.settings.multiple_of
+        most = _most_samples(runtime, request) // step * step
+        size = min(request.batch.size, max(2 * step, most))
+        while True:
+            try:
+                return compare(request, size, run_split)
+            except Exception as error:
+                if not is_out_of_memory(error) or size <= 2 * step or request.batch.layout.doubt:
+                    raise
+            size = max(2 * step, size // 2 // step * step)
+
+
+def _most_samples(runtime: Runtime, request: Request) -> int:
+    """The answer is half of what fits, since the graphs outlive their backward passes."""
+    if not request.batch.size or request.batch.layout.doubt:
+        return request.batch.size
+    prober = Prober(request, ProbeCacheEntry.start(request), runtime.workers)
+    footprint = prober.footprint(2, loss_inside=request.goal is Goal.LOSS, enough=lambda _: False)
+    room = MemoryPlanner(runtime.settings).budgets(request, footprint, Granularity())[0].room
+    return request.batch.size if footprint is None else footprint.most(room) // 2
+
+
+def _run_split(
+    runtime: Runtime,
+    cached: ProbeCacheEntry,
+    stand_in: Replica,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[Any, Plan, list[str]]:
+    """The step has unequal shards, and relies on what the runtime has learnt, right or wrong."""
+    count, notes = len(runtime.settings.devices), list[str]()
+    shares = runtime.settings.shares or tuple(range(2 * count - 1, 0, -2))
+    settings = replace(runtime.settings, shares=shares, loss_fn=stand_in.loss_fn)
+    request = runtime.requests.with_settings(settings).build(stand_in.module, args, kwargs)
+    call = CallContext(
+        replace(request, ambient=held_still),
+        ProbeCacheEntry(cached.result, cached.effects.copy()),
+        runtime.workers,
+        MemoryPlanner(settings),
+        ThroughputTracker(settings.devices),
+        lambda _, text: notes.append(text),
+    )
+    result, record = RetryLoop(call).run(run_step)
+    return result, record.schedule.plan, notes

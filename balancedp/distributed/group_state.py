@@ -1,10 +1,8 @@
 """What one wrapper knows of all ranks, from call to call."""
 
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-
-import torch
 
 from balancedp.distributed.backward import BackwardMonitor
 from balancedp.distributed.channel import Channel
@@ -14,36 +12,30 @@ from balancedp.distributed.shares import RankTiming
 from balancedp.hardware.timer import Timer
 from balancedp.planning.plan import Plan
 from balancedp.request.request import Goal, Request
-
-
-@dataclass(frozen=True)
-class _Watch:
-    size: int
-    scale: float
-    forward: Timer
-    backward: Timer
+from balancedp.request.warn import Warn
+from balancedp.scheduler.timing import StepTimer
 
 
 @dataclass
 class RankGroupState:
     channel: Channel
     coordinator: SamplerCoordinator
-    reduction: BackwardMonitor
+    backward: BackwardMonitor
     unprobed: str | None  # why the module can never be probed
     synchronised: bool  # it has SyncBatchNorm
     plan: Plan | None = None
     timings: Sequence[RankTiming] = ()  # of the last step in which every rank was timed
     doubt: str | None = None
     _clock: Timer | None = None  # of the forward pass that is running
-    _watch: _Watch | None = None
+    _timer: StepTimer | None = None
     _first: SamplerStatus | None = None  # rank 0's
 
     @contextlib.contextmanager
-    def computing(self, device: torch.device) -> Iterator[Timer]:
-        clock = self._clock = Timer(device)
+    def computing(self, timer: StepTimer) -> Iterator[None]:
+        clock = self._clock = timer.forward.whole
         clock.start()
         try:
-            yield clock
+            yield
         finally:
             self._clock = None
         clock.stop()
@@ -59,16 +51,16 @@ class RankGroupState:
             clock.start()
         self._clock = clock
 
-    def meet(self, request: Request, report: RankReport) -> list[RankReport]:
+    def exchange(self, request: Request, report: RankReport) -> list[RankReport]:
         """The exchange after a forward pass, which also carries timings and the next shares."""
         timing, rank_shares = self._last_timing(), self.coordinator.rank_shares
         with rank_shares.lock:
             own = report, timing, self.coordinator.status(report.size, request.caller.grad)
-            reports, timings, device_indices = zip(
+            reports, timings, statuses = zip(
                 *self.channel.exchange(self._topic(request), own), strict=True
             )
-            self.coordinator.agree(device_indices)
-        self._first = device_indices[0]
+            self.coordinator.agree(statuses)
+        self._first = statuses[0]
         if all(timings):
             self.timings = timings
             if self.doubt is None:
@@ -83,39 +75,37 @@ class RankGroupState:
         working = {rank: report for rank, report in enumerate(reports) if report.size}
         return {rank: each for rank, each in working.items() if rank not in idle} or working
 
-    def lap(self, request: Request, size: int, forward: Timer | None) -> Timer:
-        """The timer for this call's backward. With no `forward`, the step is not typical."""
-        backward = Timer(request.settings.first_device)
-        if request.caller.grad:
-            self._watch = _Watch(size, request.sample_size, forward, backward) if forward else None
-        return backward
+    def expect_timing(self, timer: StepTimer | None) -> None:
+        """The next exchange carries this step's time. None stands for a step that is not typical."""
+        self._timer = timer
 
     def record(
         self,
         reports: Sequence[RankReport],
         counting: Collection[int],
         doubt: str | None,
-        warn: Callable[[Hashable, str], None],
+        warn: Warn,
     ) -> None:
         passes = (each.passes if rank in counting else () for rank, each in enumerate(reports))
         self.plan, self.doubt = Plan(tuple(passes)), doubt
         if len(counting) < len(reports):
-            self._watch = None
+            self._timer = None
         if doubt is not None and len(reports) > 1:
             self.coordinator.rank_shares.propose([1.0] * len(reports))
             warn("doubt", f"Each rank counts by its samples and is not rebalanced, because {doubt}")
 
     def _last_timing(self) -> RankTiming | None:
         """It waits for the device, so that no rank's timing depends on luck."""
-        timer = self._watch
+        timer = self._timer
         if timer is None or not timer.backward.complete:
             return None
-        self._watch = None
-        return timer.size, timer.forward.seconds() + timer.backward.seconds(), timer.scale
+        self._timer = None
+        timing = timer.timing()
+        return timing.sizes[0], timing.whole, timing.scale
 
     def _topic(self, request: Request) -> str:
         what = "forward_backward" if request.scale_loss else "a call"
         what += " with target=" * (request.goal is Goal.LOSS and not request.scale_loss)
         mode = " under no_grad" if not request.caller.grad else " under no_sync"
-        usual = request.caller.grad and self.reduction.will_sync
+        usual = request.caller.grad and self.backward.will_sync
         return f"in {what} of a {type(request.snapshot.module).__name__}{'' if usual else mode}"

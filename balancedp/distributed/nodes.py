@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balancedp.batch.labels import nonzero
-from balancedp.comm.gradients import Gradients
-
 
 @dataclass
 class Factor:
@@ -71,42 +68,3 @@ class _Tie(torch.autograd.Function):
         if ctx.begin is not None:
             ctx.begin()
         return None, None, None, *map(ctx.zero, ctx.targets)
-
-
-def carry(
-    shown: Tensor,
-    live: Tensor | None,
-    sums: Gradients,
-    targets: Sequence[Tensor],
-    correction: Tensor | float,
-    scale: Tensor,
-) -> Tensor:
-    """A loss whose gradient is `correction * (d live + sums / scale)`. It takes `sums` over.
-
-    It runs before the graph of `live`, so each parameter is complete when that reaches it.
-    """
-    found = [k for k, grad in enumerate(sums) if grad is not None]
-    box = [sums[k] for k in found]
-    sums.clear()
-    inputs = [live, *(targets[k] for k in found)]
-    return _Carry.apply([shown], box, correction, scale, *inputs)  # type: ignore[no-any-return]
-
-
-class _Carry(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, shown: list[Tensor], box: list[Tensor], correction: Any, scale: Tensor, *ins: Any
-    ) -> Tensor:
-        ctx.box, ctx.correction, ctx.scale = box, correction, scale
-        ctx.live = None if ins[0] is None else ins[0].shape
-        return shown[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        factor = grad.reshape(()) * ctx.correction
-        unscaled = factor / nonzero(ctx.scale)
-        grads = []
-        while ctx.box:  # one at a time, so that each sum is freed as its product appears
-            grads.append(ctx.box.pop() * unscaled)
-        live = None if ctx.live is None else factor.expand(ctx.live)
-        return None, None, None, None, live, *reversed(grads)

@@ -34,12 +34,12 @@ def is_scalar(rule: Rule | None) -> bool:
     return rule is not None and rule.settled and rule.join not in (Join.ALONG, Join.ITEMS)
 
 
-def scalars_of(request: Request, share: LocalResult) -> dict[Path, Tensor]:
+def scalars_of(request: Request, local: LocalResult) -> dict[Path, Tensor]:
     """Those that the ranks must join. The module's other outputs stay as they are."""
-    rules, found = share.spec.rules, {}
-    if request.goal is Goal.LOSS and not share.spec.loss_inside:
+    rules, found = local.spec.rules, {}
+    if request.goal is Goal.LOSS and not local.spec.loss_inside:
         return {}
-    for path, leaf in walk(share.piece.value, result=True):
+    for path, leaf in walk(local.piece.value, result=True):
         if isinstance(leaf, Tensor) and is_scalar(rules.get(path)):
             needed = request.goal is not Goal.OUTPUT or leaf.requires_grad or leaf.numel() == 1
             found.update({path: leaf} if needed else {})

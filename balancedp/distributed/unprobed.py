@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -9,54 +10,74 @@ from balancedp.batch.labels import LabelCounter, Origin
 from balancedp.batch.rules import Count, Join, Piece, Rule, Rules, for_output
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import Path, walk
-from balancedp.distributed.local import LocalResult, run_itself
+from balancedp.distributed.local import restorable_inputs
+from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.result import unknown_coefficient
 from balancedp.replica.compiling import stance
 from balancedp.request.request import Goal, OutputSpec, Request
+from balancedp.runtime.transaction import Phase, Transaction
 
 BY_SAMPLES = Rule(Join.MEAN)
 
 
-def counts_labels_in_module(request: Request) -> bool:
-    return request.goal is not Goal.LOSS and request.settings.loss_count is None
+class UnprobedPass:
+    """This is the one pass of the module itself, and the rules that it suggests."""
 
+    def __init__(self, request: Request, size: int, learnt: Rules) -> None:
+        """`learnt` is what probes have shown, if there were any."""
+        self._size, self._learnt = size, learnt
+        self.counts_in_module = (
+            request.goal is not Goal.LOSS and request.settings.loss_count is None
+        )
+        self.spec = OutputSpec({}, False)
+        self.doubt: str | None = None  # why a result's coefficient may be wrong
 
-def run_unprobed(request: Request, size: int, learnt: Rules) -> LocalResult:
-    """`learnt` is what probes have shown, if there were any."""
-    doubts = []
+    def forward(self, request: Request, transaction: Transaction) -> Piece:
+        # The module may talk to the other ranks, and a second pass here would have no partner.
+        transaction.advance(Phase.EXCHANGE)
+        piece, counter = Piece(0, 0, request.batch.size, None), LabelCounter(careful=True)
+        try:
+            piece.value = self._run(request, restorable_inputs(request, transaction), counter)
+        except Exception as error:
+            if self._size or is_out_of_memory(error):
+                raise
+            transaction.rollback()  # a module need not take an empty batch
+            return piece
+        self.spec = OutputSpec(self._rules(request, piece, counter), request.goal is Goal.LOSS)
+        return piece
 
-    def run(leaves: Leaves, piece: Piece) -> OutputSpec:
-        counter, rules = LabelCounter(careful=True), {}
+    def _run(self, request: Request, leaves: Leaves, counter: LabelCounter) -> Any:
         with contextlib.ExitStack() as stack:
-            if counts_labels_in_module(request):
-                stack.enter_context(stance("force_eager"))  # the compiler cannot follow a tally
+            if self.counts_in_module:
+                stack.enter_context(stance("force_eager"))  # the compiler cannot follow a counter
                 stack.enter_context(counter)
-            piece.value, target = request.forward(request.snapshot.module, leaves)
-        if request.goal is Goal.LOSS and request.settings.loss_fn is not None:
-            with counter:
-                piece.value = request.settings.loss_fn(piece.value, *target)
-        for path, leaf in walk(piece.value, result=True) if size else ():
+            value, target = request.forward(request.snapshot.module, leaves)
+        if request.goal is not Goal.LOSS or request.settings.loss_fn is None:
+            return value
+        with counter:
+            return request.settings.loss_fn(value, *target)
+
+    def _rules(self, request: Request, piece: Piece, counter: LabelCounter) -> Rules:
+        """This also fills in the counts of `piece`."""
+        rules = {}
+        for path, leaf in walk(piece.value, result=True) if self._size else ():
             if not isinstance(leaf, Tensor):
                 continue
-            rule, origin = learnt.get(path), counter.origin(leaf)
-            scalar = _is_scalar(request, size, leaf)
+            rule, origin = self._learnt.get(path), counter.origin(leaf)
+            scalar = _is_scalar(request, self._size, leaf)
             if rule is None or not _is_firm(rule):
                 if not scalar and rule is None:
                     continue
                 rule = _assume(request, path, origin) if scalar else None
             if rule is None and leaf.requires_grad:
-                doubts.append(unknown_coefficient(path))
+                self.doubt = self.doubt or unknown_coefficient(path)
                 rule = BY_SAMPLES if scalar else None
             if rule is not None:
                 rules[path] = rule
                 piece.labels[path] = [labels.count for labels in origin.labels]
                 if rule.count is Count.USER:
                     piece.user_counts[path] = request.user_count(request.batch.leaves, path) or 0.0
-        return OutputSpec(rules, request.goal is Goal.LOSS)
-
-    share = run_itself(request, run)
-    share.passes, share.doubt = (size,), next(iter(doubts), None)
-    return share
+        return rules
 
 
 def _is_scalar(request: Request, size: int, tensor: Tensor) -> bool:

@@ -21,7 +21,8 @@ from balancedp.distributed.rank_report import RankReport, is_scalar
 from balancedp.distributed.unprobed import BY_SAMPLES
 from balancedp.probe.result import unknown_coefficient
 from balancedp.request.request import Goal, OutputSpec, Request
-from balancedp.runtime.graph import loss_of_gathered
+from balancedp.runtime.gathered_loss import gathered_loss
+from balancedp.runtime.transaction import Transaction
 
 
 @dataclass
@@ -64,7 +65,7 @@ class LossWeighting:
     def weighed(self, value: Any) -> Any:
         return transform(value, self._leaf, result=True)
 
-    def without_result(self, value: Any) -> Any:
+    def or_empty(self, value: Any) -> Any:
         """The leader's result without its samples, for a rank whose module gave none."""
 
         def emptied(path: Path, leaf: Any) -> Any:
@@ -92,8 +93,8 @@ class LossWeighting:
 
         return value if value is not None else transform(shell, placed, result=True)
 
-    def gathered(self, output: Any) -> tuple[Any, Callable[[], None]]:
-        """loss_fn of all ranks' outputs, and what commits its buffers."""
+    def gathered(self, output: Any, transaction: Transaction) -> Any:
+        """This applies loss_fn to all ranks' outputs."""
         request, channel = self.request, self.channel
         channel.expect_exchange()
         _, kwargs = request.batch.arguments(request.batch.leaves)
@@ -107,13 +108,13 @@ class LossWeighting:
         outputs = self._join([sent[rank][0] for rank in sent], self.rules)
         target_rules = sent[self.leader][2]
         targets = self._join([sent[rank][1] for rank in sent], target_rules, as_stock=True)
-        value, commit = loss_of_gathered(request, outputs, list(targets.values()))
+        value = gathered_loss(request, transaction, outputs, list(targets.values()))
         tracked = set().union(*channel.exchange("computing a gathered loss", _tracked(value)))
 
         def tied(path: Path, leaf: Any) -> Any:
             return leaf + self.tie(torch.zeros_like(leaf)) if path in tracked else leaf
 
-        return transform(value, tied, result=True) if self.idle else value, commit
+        return transform(value, tied, result=True) if self.idle else value
 
     def _leaf(self, path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

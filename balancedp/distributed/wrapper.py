@@ -15,13 +15,13 @@ from balancedp.distributed.channel import channel_of
 from balancedp.distributed.coordinator import SamplerCoordinator
 from balancedp.distributed.group_state import RankGroupState
 from balancedp.distributed.order import EpochOrder
-from balancedp.distributed.report import describe_ranks
-from balancedp.distributed.runtime import RankRuntime, Scale
+from balancedp.distributed.report import describe_ranks, rank_figures
+from balancedp.distributed.runtime import RankRuntime
 from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.shares import RankShares
 from balancedp.planning.plan import Plan
 from balancedp.probe.sandbox import refuse_in_probe
-from balancedp.request.scaling import loss_scaling
+from balancedp.request.scaling import ScaleLoss, loss_scaling
 from balancedp.request.settings import LossCount, check_module, kept
 
 
@@ -37,7 +37,7 @@ class BalancedDistributedDataParallel(HookedDDP):
     """
 
     _unprobed: str | None = None  # for a subclass whose module must not be probed
-    _scale: Scale | None = None  # carries forward_backward's request through the hooks
+    _scale: ScaleLoss | None = None  # carries forward_backward's request through the hooks
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class BalancedDistributedDataParallel(HookedDDP):
             options.check_alike(options.check(module, given, channel.size), channel)
         group = self._running().group
         if kwargs.get("init_sync", True):
-            group.reduction.broadcast_loss()
+            group.backward.broadcast_loss()
 
     @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ class BalancedDistributedDataParallel(HookedDDP):
         group, together = self._running().group, not self._is_local(kwargs)
         if together:
             refuse_in_probe()
-            group.reduction.check_last()
+            group.backward.check_last()
         with (
             group.channel.sharing_errors() if together and not self._is_nested() else nullcontext()
         ):
@@ -100,12 +100,12 @@ class BalancedDistributedDataParallel(HookedDDP):
         Returns the detached, unscaled result of `loss_fn` or, without one, the module's own loss,
         for the global batch.
         """
-        self._scale = scale = loss_scaling(scaler, loss_scale)
+        self._scale = loss_scaling(scaler, loss_scale)
         try:
             box = [self(*args, **kwargs)]
         finally:
             self._scale = None
-        return self._running().backward(box, scale)
+        return self._running().backward(box)
 
     def batch_sampler(
         self,
@@ -128,7 +128,12 @@ class BalancedDistributedDataParallel(HookedDDP):
 
     def report(self) -> str:
         """Each rank's share, speed and idle time, and the reasons. One rank may call it alone."""
-        return describe_ranks(self._running())
+        runtime = self._running()
+        return describe_ranks(runtime.group, runtime.local.settings)
+
+    def report_dict(self) -> dict[str, float]:
+        """The keys, such as "rank1/share", name the numbers of `report()`. It never waits."""
+        return rank_figures(self._running().group)
 
     def join_hook(self, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
@@ -172,7 +177,7 @@ class BalancedDistributedDataParallel(HookedDDP):
 
     def _after_conversion(self) -> None:
         if "_runtime" in vars(self):
-            self._runtime.let_go(self.module)
+            self._runtime.local.release(self.module)
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -14,7 +14,8 @@ from balancedp.batch.labels import LabelCounter
 from balancedp.batch.split import Leaves, Span
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.interception import HeldMoments
-from balancedp.probe.sandbox import Sandbox, SideEffects
+from balancedp.probe.sandbox import Sandbox
+from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Request
 

@@ -20,7 +20,8 @@ from balancedp.batchnorm.interception import BatchNormMode, NormCall
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.footprint import Footprint, Trace
 from balancedp.probe.outputs import spread
-from balancedp.probe.sandbox import Sandbox, SideEffects
+from balancedp.probe.sandbox import Sandbox
+from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Request
 
 

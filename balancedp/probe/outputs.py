@@ -13,7 +13,7 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.dry_run import DryRun
 from balancedp.probe.loss import LossProbe
 from balancedp.probe.result import Observation
-from balancedp.probe.sandbox import SideEffects
+from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import BadCountError, Goal, Request
 
 

@@ -3,62 +3,89 @@
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
+from balancedp._torch_compat import profiler_label
 from balancedp.batch.infer import merge
 from balancedp.batch.rules import Count, Join
+from balancedp.batch.tree import Path
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.fitness import why_unfit
 from balancedp.hardware.memory import free_memory, is_out_of_memory
 from balancedp.planning.footprint import Footprint
+from balancedp.probe.cache import ProbeCacheEntry
 from balancedp.probe.memory import measure
 from balancedp.probe.outputs import OutputProbe, describe
 from balancedp.probe.result import FULL_PROBE, Observation, ProbeResult
-from balancedp.probe.sandbox import SideEffects
-from balancedp.replica.compiling import CompiledShapes, stance
+from balancedp.probe.side_effects import SideEffects
+from balancedp.replica.compiling import stance
+from balancedp.request.caller import CallerState
 from balancedp.request.request import BadCountError, Request
-from balancedp.runtime.workers import Workers
 
 T = TypeVar("T")
-_Shape = tuple[float, ...]
+_Job = Callable[[torch.device, SideEffects], T]  # it notes in the second what it sees
 _MOST_SHAPES = 64
 _LAST_TRIES = 4
+_THOROUGH = 64  # samples in a probe that looks for the cause of a mismatch
 _WIDE = 16  # units in a second look at the scalars that the module itself returns
 
 
-@dataclass
-class ProbeCacheEntry:
-    """About the calls that share one signature."""
+class WorkerPool(Protocol):
+    """A pool runs each job on the thread of the device at its position."""
 
-    result: ProbeResult
-    effects: SideEffects = field(default_factory=SideEffects)
-    shapes: CompiledShapes = field(default_factory=CompiledShapes)
-    # By whether the loss is inside, and the shape of a sample; with the units that were at hand.
-    footprints: dict[tuple[bool, _Shape], tuple[Footprint | None, int]] = field(
-        default_factory=dict
-    )
-
-    @classmethod
-    def start(cls, request: Request) -> "ProbeCacheEntry":
-        reduction = request.settings.reduction
-        stated = "gather" in (reduction.values() if isinstance(reduction, Mapping) else [reduction])
-        return cls(ProbeResult(gather='reduction="gather" says so' if stated else None))
+    def run(
+        self, jobs: Mapping[int, Callable[[], T]], state: CallerState, stop: threading.Event
+    ) -> dict[int, T | BaseException]: ...
 
 
 class Prober:
-    """The probes of one call."""
+    """A prober runs the probes of one call, and holds their result until the call has succeeded."""
 
-    def __init__(self, request: Request, known: ProbeCacheEntry, workers: Workers) -> None:
+    def __init__(self, request: Request, known: ProbeCacheEntry, workers: WorkerPool) -> None:
         self._request, self._known, self._workers = request, known, workers
         self._unit = max(1, min(request.settings.multiple_of, request.batch.size))
         cap = max(limit or request.batch.size for limit in request.settings.max_micro_batch)
         self.units = min(request.batch.size, cap) // self._unit  # the most in one probe
+        self.result = self._lasting = known.result  # for this call, and for later ones
+        self._consulted = False
+        self._mismatches: set[Path] = set()
 
-    def probe(
+    def current(self) -> ProbeResult:
+        """The first time that it is asked, this probes the batch if a probe is due."""
+        if not self._consulted and self.result.due(self.units):
+            self.result = self._lasting = self._probe(self.result)
+        self._consulted = True
+        return self.result
+
+    def reconsider(self, path: Path, samples: range | None, largest_piece: int) -> None:
+        """Real results broke a rule. This first looks closer, and then stops relying on it."""
+        if path in self._mismatches:
+            self.result, self._lasting = self.result.contradicted(self._request.goal, path)
+            return
+        self._mismatches.add(path)
+        size = len(samples) if samples else min(largest_piece, _THOROUGH)
+        self.result = self._lasting = self._probe(self.result, samples, size)
+
+    def gather_loss(self, why: str) -> None:
+        """From now on, loss_fn runs on the gathered outputs."""
+        self.result = self._lasting = replace(self.result, gather=why)
+
+    def adopt(self, now: ProbeResult, lasting: ProbeResult) -> None:
+        """This takes on what the ranks have agreed."""
+        if self._lasting is self.result:
+            self._lasting = lasting
+        self.result = now
+
+    def keep(self) -> None:
+        """This follows a call that has succeeded, since a bad batch must not teach anything."""
+        if self._consulted:
+            self._known.result = replace(self._lasting, calls=self._lasting.calls + 1)
+
+    def _probe(
         self, result: ProbeResult, samples: range | None = None, size: int = 0
     ) -> ProbeResult:
         """A quick look at the batch, or a look at `size` of `samples`."""
@@ -66,9 +93,9 @@ class Prober:
         samples = samples or range(request.batch.size)
         quick = 5 if self.units >= FULL_PROBE else 3 if self.units >= 4 else 2
 
-        def look(units: int) -> Callable[[torch.device], Observation]:
-            return lambda device: OutputProbe(
-                request, device, self._known.effects, with_loss=result.gather is None
+        def look(units: int) -> _Job[Observation]:
+            return lambda device, effects: OutputProbe(
+                request, device, effects, with_loss=result.gather is None
             ).look(samples, units, result.probes, result.smallest)
 
         counts = dict.fromkeys([max(size // self._unit, quick, 2), max(quick, 2), 2])
@@ -108,9 +135,8 @@ class Prober:
         ladder = [counts for counts in ladder if counts[-1] <= max(self.units, least)]
         options = [ladder[0], *([[least]] if ladder[0][0] > least else [])]
 
-        def run(counts: list[int]) -> Callable[[torch.device], Footprint]:
-            effects = self._known.effects
-            return lambda d: measure(self._request, d, effects, counts, loss_inside=loss_inside)
+        def run(counts: list[int]) -> _Job[Footprint]:
+            return partial(measure, self._request, counts=counts, loss_inside=loss_inside)
 
         seen = self._first_that_fits([run(counts) for counts in options])
         footprint = seen if isinstance(seen, Footprint) else None
@@ -120,24 +146,24 @@ class Prober:
             known[loss_inside, shape] = footprint, self.units
         return footprint
 
-    def keep(self, result: ProbeResult) -> None:
-        """Only once the call has succeeded: a bad batch must not teach anything."""
-        self._known.result = replace(result, calls=result.calls + 1)
-
-    def _on_host(self, job: Callable[[torch.device], Observation]) -> Observation | None:
+    def _on_host(self, job: _Job[Observation]) -> Observation | None:
         snapshot = self._request.snapshot
         copied = sum(t.numel() * t.itemsize for t in (*snapshot.params, *snapshot.buffers))
         if CPU in self._request.settings.devices or 4 * copied > free_memory(CPU):
             return None
-        seen = self._run(0, partial(job, CPU))
+        seen = self._run(0, CPU, job)
         return seen if isinstance(seen, Observation) else None
 
-    def _run(self, device_index: int, job: Callable[[], T]) -> T | Exception:
+    def _run(self, device_index: int, device: torch.device, job: _Job[T]) -> T | Exception:
+        effects = self._known.effects.copy()  # the worker's own
+        jobs = {device_index: partial(job, device, effects)}
         # What torch says of such odd passes would only alarm the user.
-        with stance("force_eager"), warnings.catch_warnings(action="ignore"):
-            seen = self._workers.run(
-                {device_index: job}, self._request.caller, threading.Event()
-            ).pop(device_index)
+        quiet = warnings.catch_warnings(action="ignore")
+        with profiler_label("balancedp::probe"), stance("force_eager"), quiet:
+            seen = self._workers.run(jobs, self._request.caller, threading.Event()).pop(
+                device_index
+            )
+        self._known.effects.merge(effects)
         if not isinstance(seen, BaseException):
             return seen
         if isinstance(seen, BadCountError) or not isinstance(seen, Exception):
@@ -145,20 +171,18 @@ class Prober:
         seen.__context__ = seen.__cause__ = None  # its frames hold the probe's tensors
         return seen.with_traceback(None)
 
-    def _first_that_fits(self, jobs: list[Callable[[torch.device], T]]) -> T | Exception:
+    def _first_that_fits(self, jobs: list[_Job[T]]) -> T | Exception:
         """Tries the jobs, from the largest, on each device in turn, while memory runs out."""
         settings = self._request.settings
         shares = settings.shares or [1] * len(settings.devices)
-        device_indices = sorted(
-            range(len(shares)), key=lambda device_index: not shares[device_index]
-        )
+        device_indices = sorted(range(len(shares)), key=lambda k: not shares[k])
         for job in jobs:
             for device_index in device_indices:
                 device = settings.devices[device_index]
                 dtype = dict(self._request.caller.precision).get(device.type)
                 if device != settings.first_device and why_unfit(device, dtype):
                     continue
-                seen = self._run(device_index, partial(job, device))
+                seen = self._run(device_index, device, job)
                 if not (isinstance(seen, Exception) and is_out_of_memory(seen)):
                     return seen
         return seen

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,28 +22,13 @@ from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import FlatBuffers, send_all
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
+from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
 
 # What each random operation gives while chance is held still.
 _STILL = {"bernoulli": 1, "normal": 0.5, "randn": 0.5, "rand": 0.5, "exponential": 1}
 _MOST_DRAWS = 5000  # held still; beyond that it is a rejection loop, which would never end
-
-
-@dataclass
-class SideEffects:
-    """What a module does besides computing its output."""
-
-    draws_on_device: bool = False
-    draws_on_host: bool = False  # from a generator that all workers share
-    draws_in_checkpoint: set[str] = field(default_factory=set)  # kinds of device
-    generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
-    written: set[int] = field(default_factory=set)  # positions among the weights
-    dropout: bool = False  # at a rate above 0, also where it was held still
-    loss_writes_outside: bool = False  # as a running metric does, or a critic in a closure
-    external: bool = False  # gradients flow to tensors outside the module, loss and arguments
-    collective: bool = False  # it communicates with other processes
-    reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
 
 
 class OpMonitor(DispatchMode):

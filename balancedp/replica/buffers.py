@@ -70,21 +70,29 @@ class BufferUpdates:
                 if type(value) in PLAIN and record.attributes.get(name, value) is not value:
                     self._assigned.append((vars(original), name, value))
 
-    def apply(self, first_device: torch.device) -> None:
+    def prepare(self, first_device: torch.device) -> Callable[[], None]:
+        """This brings the new values over, and returns what writes them without allocating."""
         assigned = [
             (table, name, send(new.detach(), first_device) if isinstance(new, Tensor) else new)
             for table, name, new in self._assigned
         ]
-        groups: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
+        groups: dict[torch.device, tuple[list[Tensor], list[Tensor]]] = {}
         for old, new in self._copies:
-            groups.setdefault(old.device, []).append((old, new))
-        with torch.inference_mode():  # it may write any tensor
-            for device, pairs in groups.items():
-                # Through `.data`: most are unchanged, and a live graph may have saved them.
-                olds = [old.data for old, _ in pairs]
-                foreach_copy_(olds, send_all([new for _, new in pairs], device))
-        for table, name, value in assigned:
-            table[name] = value
+            olds, news = groups.setdefault(old.device, ([], []))
+            olds.append(old)
+            news.append(new)
+        with torch.inference_mode():
+            copies = [(olds, send_all(news, device)) for device, (olds, news) in groups.items()]
+
+        def write() -> None:
+            with torch.inference_mode():  # it may write any tensor
+                for olds, news in copies:
+                    # Through `.data`: most are unchanged, and a live graph may have saved them.
+                    foreach_copy_([old.data for old in olds], news)
+            for table, name, value in assigned:
+                table[name] = value
+
+        return write
 
 
 def _can_hold(old: Tensor, new: Tensor) -> bool:

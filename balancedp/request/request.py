@@ -18,8 +18,9 @@ from balancedp.batch.tree import Path, tensors_in, walk
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
+from balancedp.request.caller import CallerState
+from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
-from balancedp.runtime.workers import CallerState
 
 
 class Goal(enum.Enum):
@@ -40,6 +41,11 @@ class OutputSpec:
     def needs_labels(self) -> bool:
         return any(rule.needs_labels for rule in self.rules.values())
 
+    @property
+    def counts_in_module(self) -> bool:
+        """This is true where labels are counted inside the module, which the compiler cannot do."""
+        return self.needs_labels and self.labels_in_module
+
 
 @dataclass(frozen=True)
 class Request:
@@ -48,7 +54,7 @@ class Request:
     batch: Batch
     caller: CallerState
     goal: Goal
-    scale_loss: Callable[[Tensor], Tensor] | None  # only in forward_backward
+    scale_loss: ScaleLoss | None  # only in forward_backward
     ambient: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     @property
@@ -104,14 +110,14 @@ class Request:
                 piece.user_counts[path] = self.user_count(leaves, path) or 0.0
         counter, idle = LabelCounter(), contextlib.nullcontext()
         with self.caller.autocast(), self.ambient():
-            with counter if spec.needs_labels and spec.labels_in_module else idle:
+            with counter if spec.counts_in_module else idle:
                 piece.value, target = self.forward(replica.module, leaves)
             if spec.loss_inside:
                 with counter if spec.needs_labels else idle:
                     output = piece.value
                     piece.value = _call_loss(replica.loss_fn, output, target, spec)
                 if self.scale_loss is not None:
-                    inner = tensors_in([output, target], result=True)
+                    inner = [t.grad_fn for t in tensors_in([output, target], result=True)]
                     behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
                     found = {id(leaf): leaf for leaf in behind if leaf.numel()}
                     piece.external = bool(found and found.keys() - map(id, replica.params))

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from balancedp.comm.copies import send
 
+ScaleLoss = Callable[[Tensor], Tensor]
 
-def loss_scaling(scaler: Any, loss_scale: Any) -> Callable[[Tensor], Tensor]:
+
+def loss_scaling(scaler: Any, loss_scale: Any) -> ScaleLoss:
     _check(scaler, loss_scale)
 
     def scale(loss: Tensor) -> Tensor:

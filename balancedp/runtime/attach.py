@@ -1,4 +1,4 @@
-"""Ties the replicas' weights to the originals, so that backward ends in the reduction."""
+"""This module ties the replicas' parameters to the originals, so backward ends in the reduction."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import has_grad_hook, has_post_accumulate_hook
+from balancedp._torch_compat import has_grad_hook, has_post_accumulate_hook, profiler_label
 from balancedp.comm.copies import run_last
-from balancedp.comm.grad_reducer import BucketSender, plan_convoy, unload
-from balancedp.comm.gradients import Gradients, reduce_gradients
+from balancedp.comm.grad_reducer import GradReducer
 from balancedp.comm.streams import Streams
 from balancedp.comm.tensor_list import TensorList
 from balancedp.runtime.shard import Shard
@@ -18,74 +17,68 @@ from balancedp.scheduler.timing import StepTimer
 
 
 def attach_params(
-    originals: TensorList,
+    params: TensorList,
+    targets: Sequence[Tensor],
     shards: Sequence[Shard],
     streams: Streams,
-    timer: StepTimer,
+    timer: StepTimer | None,
     room: float,
 ) -> list[Shard]:
-    """One node serves most weights, which costs less and lets the reduction work in buckets.
+    """The new shards' gradients are summed into `targets`, which are `params` or their stand-ins.
 
-    Up to `room` bytes of a device's gradients leave as soon as that device is done.
+    One node serves most parameters, which costs less and lets the reduction work in buckets. Up to
+    `room` bytes of a device's gradients leave as soon as that device is done.
     """
     # If a pass does not use one of these, backward must not visit it: a hook would get None.
-    apart = [k for k in originals.trainable if _notices_a_visit(originals[k])]
-    together = tuple(sorted(set(originals.trainable) - set(apart)))
-    params = [list(shard.params) for shard in shards]
-    for group in filter(None, [together, *((k,) for k in apart)]):
-        copies = [own[k] for own in params for k in group]
-        timed = timer if group is together else None
-        part = originals.part(group) if timed else TensorList([originals[group[0]]])
-        outputs = _ReduceGradients.apply(
-            copies, part, streams, timer, timed, room if timed else 0, *part
-        )
+    apart = [k for k in params.trainable if notices_a_visit(targets[k])]
+    together = tuple(sorted(set(params.trainable) - set(apart)))
+    groups = [(together, params.part(together), timer, room)] if together else []
+    groups += [((k,), TensorList([params[k]]), None, 0) for k in apart]
+    copies = [list(shard.params) for shard in shards]
+    for group, *options in groups:
+        sources = [own[k] for own in copies for k in group]
+        outputs = _ReduceGradients.apply(sources, streams, *options, *(targets[k] for k in group))
         run_last(outputs)
         tied = iter(outputs)
-        for own in params:
+        for own in copies:
             for k in group:
                 own[k] = next(tied)
-    return [replace(shard, params=own) for shard, own in zip(shards, params, strict=True)]
+    return [replace(shard, params=own) for shard, own in zip(shards, copies, strict=True)]
 
 
-def _notices_a_visit(param: Tensor) -> bool:
-    hooks = has_grad_hook(param) or has_post_accumulate_hook(param)
-    return hooks or not param.is_leaf
+def notices_a_visit(tensor: Tensor) -> bool:
+    """This is true where it matters how often a backward pass comes to the tensor."""
+    return has_grad_hook(tensor) or has_post_accumulate_hook(tensor) or not tensor.is_leaf
 
 
 class _ReduceGradients(torch.autograd.Function):
+    """This node's outputs are the replicas' copies, and its backward sums their gradients."""
+
     @staticmethod
     def forward(
         ctx: Any,
         copies: list[Tensor],
-        originals: TensorList,
         streams: Streams,
-        timer: StepTimer,
-        timed: StepTimer | None,
+        params: TensorList,
+        timer: StepTimer | None,
         room: float,
         *_: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.originals, ctx.streams, ctx.timer, ctx.timed = originals, streams, timer, timed
-        ctx.room = room
+        ctx.params, ctx.streams, ctx.timer, ctx.room = params, streams, timer, room
         return tuple(copies)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        count = len(ctx.originals)
-        replicas: list[Gradients] = [
-            list(grads[k : k + count]) for k in range(0, len(grads), count)
-        ]
-        ctx.timer.delivering = True
-        if ctx.timed is not None:
-            ctx.timed.begin_delivery()
-        room, ones = 0 if torch.is_grad_enabled() else ctx.room, [1.0] * len(replicas)
-        buckets = plan_convoy(ctx.originals, ctx.originals[0].device, room)
-        senders = [BucketSender(buckets) for _ in replicas]
-        with ctx.streams.entered():
-            for sender, own in zip(senders, replicas, strict=True):
-                sender.load_rest(own)
-            totals = reduce_gradients(ctx.originals, replicas, ones)
-            unload(buckets, senders, ones, totals)
-        if ctx.timed is not None:
-            ctx.timed.backward.whole.stop()
-        return None, None, None, None, None, None, *totals
+        params, count = ctx.params, len(ctx.params)
+        replicas = [list(grads[k : k + count]) for k in range(0, len(grads), count)]
+        if ctx.timer is not None:
+            ctx.timer.end_backward()
+        reducer = GradReducer(params, params[0].device, 0 if torch.is_grad_enabled() else ctx.room)
+        with profiler_label("balancedp::reduce"), ctx.streams.entered():
+            for own in replicas:
+                reducer.new_sender().send_rest(own)
+            totals = reducer.reduce(replicas, [1.0] * len(replicas))
+        if ctx.timer is not None:
+            ctx.timer.backward.whole.stop()
+        return None, None, None, None, None, *totals

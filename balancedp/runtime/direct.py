@@ -1,58 +1,84 @@
-"""A batch that fits on the only device: the module itself runs it, as in nn.DataParallel."""
+"""This module runs a batch that fits on the only device through the module itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from balancedp._torch_compat import version_of
+from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.comm.copies import send
 from balancedp.replica.buffers import save_buffers
 from balancedp.request.request import Goal, Request
+from balancedp.runtime.context import CallContext
+from balancedp.runtime.record import StepRecord
+from balancedp.runtime.transaction import Phase, Transaction
 from balancedp.runtime.workers import blame
+from balancedp.scheduler.schedule import Schedule
+
+Forward = Callable[[Request, Transaction], Piece]
 
 
-def run_direct(request: Request) -> Any:
-    """If it fails, the buffers are put back."""
-    settings, first_device = request.settings, request.settings.first_device
-    restore = save_buffers(request.snapshot)
+def _forward(request: Request, transaction: Transaction) -> Piece:
+    """The module gets the caller's own inputs, as under nn.DataParallel on one device."""
+    settings, device, leaves = request.settings, request.settings.first_device, request.batch.leaves
+    inputs = [tensor for tensor in tensors_in(leaves) if not tensor.is_inference()]
+    versions = list(map(version_of, inputs))
     try:
-        leaves = request.batch.leaves
-        if not settings.in_place and any(t.device != first_device for t in tensors_in(leaves)):
-            leaves = map_tensors(leaves, lambda tensor: send(tensor, first_device))
-        with request.caller.streams.entered(first_device), request.ambient():
+        if not settings.in_place and any(t.device != device for t in tensors_in(leaves)):
+            leaves = map_tensors(leaves, lambda tensor: send(tensor, device))
+        with request.caller.streams.entered(device), request.ambient():
             value, target = request.forward(request.snapshot.module, leaves)
             if request.goal is Goal.LOSS and settings.loss_fn is not None:
                 value = settings.loss_fn(value, *target)
-        if settings.output_device != first_device:
-            value = map_tensors(value, lambda t: send(t, settings.output_device), result=True)
     except BaseException as error:
-        restore()
-        blame(error, f"{first_device}, device_ids[0]")
+        blame(error, f"{device}, device_ids[0]")
         raise
-    return value
+    finally:
+        if versions != list(map(version_of, inputs)):
+            transaction.advance(Phase.COMMIT)  # it wrote to its inputs, so it cannot run again
+    return Piece(0, 0, request.batch.size, value)
 
 
-def run_unsplit(
+class DirectExecutor:
+    """This executor needs no replica. The module writes its buffers, and a rollback restores them."""
+
+    def __init__(
+        self,
+        call: CallContext,
+        schedule: Schedule,
+        transaction: Transaction,
+        forward: Forward = _forward,
+        *,
+        compiled: bool = True,
+    ) -> None:
+        """`compiled` says whether `forward` leaves torch.compile on."""
+        self._request, self._transaction, self._forward = call.request, transaction, forward
+        self._record = StepRecord(schedule, compiled=compiled)
+
+    def send(self) -> None:
+        self._transaction.on_rollback(save_buffers(self._request.snapshot))
+
+    def compute(self) -> list[Piece]:
+        return [self._forward(self._request, self._transaction)]
+
+    def reduce(self, pieces: Sequence[Piece]) -> Any:
+        settings, value = self._request.settings, pieces[0].value
+        if settings.output_device == settings.first_device:
+            return value
+        return map_tensors(value, lambda t: send(t, settings.output_device), result=True)
+
+    def finish(self) -> StepRecord:
+        return self._record
+
+
+def call_unsplit(
     module: Callable[..., Any],
     loss_fn: Callable[..., Any] | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """For a wrapper inside another, which has divided the batch already."""
+    """A wrapper inside another does this, since the outer one has divided the batch already."""
     if loss_fn is None or "target" not in kwargs:
         return module(*args, **kwargs)
     target = kwargs.pop("target")
     return loss_fn(module(*args, **kwargs), target)
-
-
-def can_run_direct(request: Request) -> bool:
-    """A loss module on another device needs a replica."""
-    snapshot, settings = request.snapshot, request.settings
-    if len(settings.devices) > 1 or request.scale_loss is not None:
-        return False
-    return settings.in_place or snapshot.devices <= {settings.first_device}
-
-
-def input_versions(request: Request) -> list[int]:
-    """If a failed pass changed these, it cannot be run again."""
-    return [version_of(t) for t in tensors_in(request.batch.leaves) if not t.is_inference()]

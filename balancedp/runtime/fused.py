@@ -1,4 +1,4 @@
-"""forward_backward: each device goes from its forward straight into its backward."""
+"""This module runs forward_backward with each device going straight from forward into backward."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -10,73 +10,140 @@ from torch import Tensor
 
 from balancedp.batch.labels import nonzero
 from balancedp.batch.rules import Count, Join, OutputMismatchError, Piece, find_loss
-from balancedp.batch.tree import tensors_in
-from balancedp.comm.buckets import Bucket
+from balancedp.batch.tree import Path, tensors_in
 from balancedp.comm.copies import send
-from balancedp.comm.grad_reducer import BucketSender, plan_convoy, unload
-from balancedp.comm.gradients import Coefficients, Gradients, reduce_gradients
-from balancedp.runtime.replicas import ReplanError, Step
+from balancedp.comm.grad_reducer import BucketSender, GradReducer
+from balancedp.comm.gradients import Coefficients
+from balancedp.probe.side_effects import SideEffects
+from balancedp.replica.replica import Replica
+from balancedp.request.request import Goal, Request
+from balancedp.runtime.context import CallContext
+from balancedp.runtime.delivery import NO_GRADIENT, deliver
+from balancedp.runtime.device_step import DeviceStep
+from balancedp.runtime.record import StepRecord
+from balancedp.runtime.replicas import ReplicaSet
+from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import GradAccumulator, Shard
+from balancedp.runtime.transaction import Transaction
+from balancedp.scheduler.schedule import Schedule
 
-NO_GRADIENT = (
-    "forward_backward got a loss that does not require a gradient. Unfreeze a parameter, and do "
-    "not detach the loss; to evaluate, call the wrapper itself."
-)
+_Count = Tensor | float
 
 
-class DeviceStep:
-    """One shard's gradients.
+class FusedExecutor:
+    """This executor sums the workers' gradients itself, and delivers them in the commit."""
 
-    A mean over labels is weighted by its piece's part of a total that no worker knows yet. So
-    each worker divides by a guess, which keeps half precision in range, and the reduction's
-    weights put that right.
+    def __init__(self, call: CallContext, schedule: Schedule, transaction: Transaction) -> None:
+        self._request, self._transaction = call.request, transaction
+        self._replicas = ReplicaSet(call, schedule, transaction)
+        room = self._replicas.room_for_early_gradients()
+        self._reducer = GradReducer(
+            call.request.snapshot.params, call.request.settings.first_device, room
+        )
+        self._devices: dict[int, FusedPasses] = {}
+
+    def send(self) -> None:
+        replicas, scale = self._replicas, loss_scale(self._request)
+        scales = {k: send(scale, device) for k, device in replicas.devices.items()}
+        for shard in replicas.send():
+            k, step = shard.device_index, replicas.device_step(shard)
+            self._devices[k] = FusedPasses(step, scales[k], self._reducer.new_sender())
+
+    def compute(self) -> list[Piece]:
+        results = self._replicas.compute({k: each.run for k, each in self._devices.items()})
+        return [piece for own in results for piece in own]
+
+    def reduce(self, pieces: Sequence[Piece]) -> Any:
+        settings, params = self._request.settings, self._request.snapshot.params
+        devices, self._devices = list(self._devices.values()), {}
+        if not any(each.differentiable for each in devices):
+            raise RuntimeError(NO_GRADIENT)
+        sums = [each.accumulator.sums for each in devices]
+        inputs = [tensor for each in devices for tensor in each.inputs]
+        with torch.no_grad():
+            loss = self._replicas.join(
+                pieces, lambda parts: [send(part, settings.output_device) for part in parts]
+            )
+            coefficients = corrections(devices, settings.first_device)
+            input_grads = [
+                grad if grad is None else _times(grad, coefficients[k])
+                for k, own in enumerate(sums)
+                for grad in own[len(params) :]
+            ]
+            del devices  # the copies of the parameters make room for the reduction
+            grads = self._reducer.reduce(sums, coefficients) + input_grads
+        self._replicas.timer.forward.whole.stop()
+        self._transaction.on_commit(partial(deliver, self._request, [*params, *inputs], grads))
+        return loss.mean() if self._request.goal is Goal.OWN_LOSS else loss
+
+    def finish(self) -> StepRecord:
+        return self._replicas.finish()
+
+
+class FusedPasses:
+    """These are one device's forward and backward passes, and the sums of their gradients.
+
+    A mean over labels counts by its piece's part of a total that no worker knows yet. So each
+    worker divides by a guess, which keeps half precision in range, and the reduction's
+    coefficients put that right.
     """
 
-    def __init__(
-        self, step: Step, shard: Shard, scale: Tensor, buckets: Sequence[Bucket] = ()
-    ) -> None:
-        """The gradients in `buckets` leave for the first device as they become ready."""
-        self._step, self._scale, self.device_index = step, scale, shard.device_index
-        self.sender = BucketSender(buckets)
+    def __init__(self, step: DeviceStep, scale: Tensor, sender: BucketSender) -> None:
+        self.step, self._request, self._scale, self._sender = step, step.call.request, scale, sender
+        shard = step.shard
         self.inputs = tensors_in(shard.leaves)
-        params = step.request.snapshot.params
-        needed = [*params.requires_grad, *(tensor.requires_grad for tensor in self.inputs)]
+        needed = [*self._request.snapshot.params.requires_grad]
+        needed += [tensor.requires_grad for tensor in self.inputs]
         self.accumulator = GradAccumulator(shard.sources, needed, len(shard.params))
         self._shard = shard.with_sources(self.accumulator.leaves)
-        self.counts: list[Tensor | float] = []
-        self.guess: Tensor | float | None = None
+        self.counts: list[_Count] = []
+        self.guess: _Count | None = None
         self.differentiable = False
 
     def run(self) -> list[Piece]:
-        pieces = self._step.each_piece(self._shard, self._run_piece, elastic=True)
-        self.sender.load_rest(self.accumulator.sums)
+        pieces = self.step.each_piece(self.forward_backward, elastic=True)
+        self._sender.send_rest(self.accumulator.sums)
         return pieces
 
-    def _run_piece(self, start: int, size: int) -> Piece:
-        piece, replica, accept = self._step.forward(self._shard, start, size)
+    def forward_backward(self, start: int, size: int) -> Piece:
+        shard = self._shard
+        piece, replica, accept = self.step.forward(shard, start, size)
         try:
             loss, count = self._weighted_loss(piece)
             if loss is not None:
-                only = size == self._shard.size and self._shard.device != self._step.devices[0]
-                with self.sender.loading(self.accumulator.leaves) if only else nullcontext():
+                early = size == shard.size and shard.device != self._request.settings.first_device
+                with self._sender.sending(self.accumulator.leaves) if early else nullcontext():
                     (loss * self._scale).backward()
-            piece.value = self._step.set_down(self._shard, piece.value)
+            piece.value = self.step.detached(piece.value)
             self.accumulator.keep()
         except BaseException:
             self.accumulator.discard()
-            self.sender.discard()
+            self._sender.discard()
             raise
         finally:
             replica.release()
+        self._accept(count, accept)
+        return piece
+
+    def forward_only(
+        self, shard: Shard, start: int, size: int
+    ) -> tuple[Piece, Replica, Tensor | None]:
+        """The last result is the piece's weighted loss, whose backward is left to the caller."""
+        piece, replica, accept = self.step.forward(shard, start, size)
+        loss, count = self._weighted_loss(piece)
+        piece.value = self.step.detached(piece.value)
+        self._accept(count, accept)
+        return piece, replica, loss
+
+    def _accept(self, count: _Count | None, accept: Callable[[], None]) -> None:
         if count is not None:
             self.counts.append(count)
         accept()
-        return piece
 
-    def _weighted_loss(self, piece: Piece) -> tuple[Tensor | None, Tensor | float | None]:
-        """None if it adds no gradient; and the piece's count, if the total is unknown."""
+    def _weighted_loss(self, piece: Piece) -> tuple[Tensor | None, _Count | None]:
+        """The loss is None if it adds no gradient, and the count if the total is known."""
         if piece.external:  # a critic that has just joined in, say
-            self._step.effects.external = True
+            self.step.report.effects = SideEffects(external=True)
             raise ReplanError
         path, loss = find_loss(piece.value, "loss_fn")
         coefficient, count = self._coefficient(piece, path)
@@ -84,17 +151,16 @@ class DeviceStep:
         adds = loss.requires_grad and (isinstance(coefficient, Tensor) or coefficient)
         return loss * coefficient if adds else None, count
 
-    def _coefficient(self, piece: Piece, path: Any) -> tuple[Tensor | float, Tensor | float | None]:
-        """What the piece's loss is multiplied by, and its count if the total is unknown."""
-        step, total = self._step, self._step.request.batch.size
-        rule = step.spec.rules.get(path)
+    def _coefficient(self, piece: Piece, path: Path) -> tuple[Tensor | float, _Count | None]:
+        schedule, total = self.step.schedule, self._request.batch.size
+        rule = schedule.spec.rules.get(path)
         if rule is None or not rule.settled:
-            return 1 / len(step.device_indices), None  # the plain mean of stock's vector
+            return 1 / len(schedule.device_indices), None  # the plain mean of stock's vector
         if rule.join is Join.SUM:
             return 1.0, None
         if rule.count is Count.SAMPLES:
             return piece.size / total, None
-        count: Tensor | float
+        count: _Count
         if rule.count is Count.USER:
             count = piece.user_counts[path]
         elif piece.labels.get(path):
@@ -107,91 +173,28 @@ class DeviceStep:
         return count / self.guess, count
 
 
-def run_fused(step: Step) -> tuple[Any, Callable[[], None]]:
-    """The detached result, and what hands the gradients over."""
-    request, settings = step.request, step.request.settings
-    step.timer.forward.whole.start()
-    scale = scale_of(step)
-    scales = {
-        device_index: send(scale, step.devices[device_index])
-        for device_index in step.device_indices
-    }
-    buckets = plan_convoy(request.snapshot.params, settings.first_device, step.room_for_convoys())
-    lanes = [
-        DeviceStep(step, shard, scales[shard.device_index], buckets) for shard in step.distribute()
-    ]
-    results = step.run({lane.device_index: lane.run for lane in lanes})
-    pieces = [piece for own in results for piece in own]
-    if not any(lane.differentiable for lane in lanes):
-        raise RuntimeError(NO_GRADIENT)
-    count = len(request.snapshot.params)
-    sums, senders = [lane.accumulator.sums for lane in lanes], [lane.sender for lane in lanes]
-    with torch.no_grad():
-        value = step.join(pieces, lambda parts: [send(t, settings.output_device) for t in parts])
-        coefficients = corrections(lanes, settings.first_device)
-        inputs = [tensor for lane in lanes for tensor in lane.inputs]
-        input_grads = [
-            grad if grad is None else _times(grad, coefficients[k])
-            for k, own in enumerate(sums)
-            for grad in own[count:]
-        ]
-        del lanes  # the copies of the weights make room for the reduction
-        grads = reduce_gradients(request.snapshot.params, sums, coefficients)
-        unload(buckets, senders, coefficients, grads)
-    step.timer.forward.whole.stop()
-    return value, partial(_deliver, step, [*request.snapshot.params, *inputs], grads + input_grads)
-
-
-def scale_of(step: Step) -> Tensor:
-    """What the caller multiplies the loss by."""
-    request = step.request
+def loss_scale(request: Request) -> Tensor:
+    """This is what the caller multiplies the loss by."""
     assert request.scale_loss is not None
     wide = request.snapshot.params.dtypes & {torch.float64, torch.complex128}
     dtype = torch.float64 if wide else torch.float32
-    return request.scale_loss(
-        torch.ones((), device=request.settings.first_device, dtype=dtype)
-    ).detach()
+    one = torch.ones((), device=request.settings.first_device, dtype=dtype)
+    return request.scale_loss(one).detach()
 
 
-def _times(grad: Tensor, factor: Tensor | float) -> Tensor:
-    return grad * (send(factor, grad.device) if isinstance(factor, Tensor) else factor)
-
-
-def corrections(lanes: list[DeviceStep], first_device: torch.device) -> Coefficients:
-    """Each worker's guess of the total count, over the true total."""
-    guesses = [lane.guess for lane in lanes if lane.guess is not None]
+def corrections(devices: Sequence[FusedPasses], first_device: torch.device) -> Coefficients:
+    """Each device's coefficient is its guess of the total count, over the true total."""
+    guesses = [each.guess for each in devices if each.guess is not None]
     if not guesses:
-        return [1.0] * len(lanes)
+        return [1.0] * len(devices)
     if not isinstance(guesses[0], Tensor):
-        total = sum(float(count) for lane in lanes for count in lane.counts)
+        total = sum(float(count) for each in devices for count in each.counts)
         return [float(guess) / (total or 1.0) for guess in guesses]
-    columns: list[Any] = [[lane.guess, *lane.counts] for lane in lanes]
+    columns: list[Any] = [[each.guess, *each.counts] for each in devices]
     rows = [send(torch.stack(column), first_device) for column in columns]
     labels = torch.cat([row[1:] for row in rows]).sum()
     return torch.stack([row[0] for row in rows]) / nonzero(labels)
 
 
-def _deliver(step: Step, targets: list[Tensor], grads: Gradients) -> None:
-    """Through autograd, so that hooks fire and the inputs' own graphs get their gradients."""
-    step.timer.delivering = True
-    found = [k for k, grad in enumerate(grads) if grad is not None]
-    if found:
-        box = [grads[k] for k in found]
-        grads.clear()
-        root = _Deliver.apply(box, step.request.settings.first_device, *(targets[k] for k in found))
-        root.backward(root)
-
-
-class _Deliver(torch.autograd.Function):
-    """Gives the gradients away, so that autograd can keep them without a copy."""
-
-    @staticmethod
-    def forward(ctx: Any, box: Gradients, first_device: torch.device, *targets: Tensor) -> Tensor:
-        ctx.box = box
-        return torch.empty(0, device=first_device)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = tuple(ctx.box)
-        ctx.box.clear()
-        return None, None, *grads
+def _times(grad: Tensor, factor: Tensor | float) -> Tensor:
+    return grad * (send(factor, grad.device) if isinstance(factor, Tensor) else factor)

@@ -1,137 +1,174 @@
-"""A plain call: the result is part of an ordinary autograd graph."""
+"""This module runs a plain call, whose result is part of an ordinary autograd graph."""
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.sync import SyncBatchNormBarrier
-from balancedp.comm.copies import send, send_together
-from balancedp.comm.flat_buffers import FlatBuffers
+from balancedp.comm.copies import send_together
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
 from balancedp.hardware.timer import Timer
-from balancedp.replica.buffers import BufferUpdates, save_buffers
 from balancedp.replica.replica import Replica
-from balancedp.replica.snapshot import ModuleSnapshot
-from balancedp.request.request import Goal, Request
 from balancedp.runtime.attach import attach_params
-from balancedp.runtime.recompute import run_for_replay
-from balancedp.runtime.replicas import ReplanError, Step
+from balancedp.runtime.context import CallContext
+from balancedp.runtime.device_step import DeviceStep
+from balancedp.runtime.gathered_loss import gathered_loss, targets_of
+from balancedp.runtime.recompute import forward_for_recompute
+from balancedp.runtime.record import StepRecord
+from balancedp.runtime.replicas import ReplicaSet
+from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import Shard
-from balancedp.runtime.workers import blame
+from balancedp.runtime.transaction import Transaction
+from balancedp.scheduler.schedule import Schedule, gathers_loss
 from balancedp.scheduler.timing import StepTimer
 
 
-def run_plain(step: Step) -> tuple[Any, Callable[[], None]]:
-    """The call's result, and what commits the loss module's buffers."""
-    request, value = step.request, run_pieces(step)[0]
-    if request.goal is not Goal.LOSS or step.spec.loss_inside:
-        return value, lambda: None
-    _, kwargs = request.batch.arguments(request.batch.leaves)
-    return loss_of_gathered(request, value, [kwargs["target"]] if "target" in kwargs else [])
+class GraphExecutor:
+    """This executor runs only forward. Its result's backward pass ends in the reduction."""
 
+    def __init__(
+        self,
+        call: CallContext,
+        schedule: Schedule,
+        transaction: Transaction,
+        *,
+        stand_in: Callable[[Tensor], Tensor] | None = None,
+        whole_batch: bool = True,
+    ) -> None:
+        """Gradients go to what `stand_in` returns for each parameter and input, if it is given.
 
-def run_pieces(step: Step) -> tuple[Any, list[Piece]]:
-    """The joined result, and its parts."""
-    request, timer = step.request, step.timer
-    grad, plan = request.caller.grad, step.schedule.plan
-    replayed = [k for k in step.device_indices if grad and len(plan.micro_batches[k]) > 1]
-    barrier = (
-        SyncBatchNormBarrier(len(step.device_indices))
-        if request.synchronised and len(step.device_indices) > 1
-        else None
-    )
-    # Backward can be timed only where each device has an autograd thread to itself.
-    timed = grad and barrier is None and len(set(step.devices)) == len(step.devices)
-    exit_ = _Exit(timer if timed else None)
-    anchors: list[Tensor] = []
+        A rank lacks the `whole_batch`, so it times backward and takes a gathered loss itself.
+        """
+        request, devices = call.request, call.request.settings.devices
+        self._call, self._request, self._schedule = call, request, schedule
+        self._transaction, self._stand_in = transaction, stand_in
+        self._takes_loss = whole_batch and gathers_loss(request, schedule)
+        self._replicas = ReplicaSet(call, schedule, transaction)
+        count = len(self._replicas.devices)
+        self._barrier = SyncBatchNormBarrier(count) if request.synchronised and count > 1 else None
+        # Backward can be timed only where each device has an autograd thread to itself.
+        own_threads = self._barrier is None and len(set(devices)) == len(devices)
+        timed = whole_batch and request.caller.grad and own_threads
+        self._timer = self._replicas.timer if timed else None
+        self._boundary = _OutputBoundary(self._timer)
+        self._shards: list[Shard] = []
+        self._anchors: list[Tensor] = []
 
-    def work(shard: Shard) -> list[Piece]:
-        if timed:
-            anchor = torch.empty(0, device=shard.device, requires_grad=True)
-            anchors.append(_Finish.apply(anchor, timer.backward.busy[shard.device_index]))
-        if shard.device_index in replayed:
-            return run_for_replay(step, shard)
+    def send(self) -> None:
+        request, shards = self._request, self._replicas.send()
+        params = request.snapshot.params
+        targets: Sequence[Tensor] = params
+        if self._stand_in is not None:
+            targets = list(map(self._stand_in, params))
+            shards = [replace(s, leaves=map_tensors(s.leaves, self._stand_in)) for s in shards]
+        if request.caller.grad:
+            room = self._replicas.room_for_early_gradients()
+            shards = attach_params(
+                params, targets, shards, request.caller.streams, self._timer, room
+            )
+        self._shards = shards
+
+    def compute(self) -> list[Piece]:
+        effects, replicas = self._call.effects, self._replicas
+        steps, self._shards = list(map(replicas.device_step, self._shards)), []
+        watch_host = self._schedule.recomputed and not effects.draws_on_host
+        before = RandomState(CPU, host=True) if watch_host else None
+        results = replicas.compute({s.shard.device_index: partial(self._work, s) for s in steps})
+        if before is not None and self._has_drawn_on_host(before):
+            effects.draws_on_host = True  # on a branch that no probe took, so nothing recorded it
+            raise ReplanError
+        self._anchors = [anchor for _, anchor in results if anchor is not None]
+        return [piece for pieces, _ in results for piece in pieces]
+
+    def reduce(self, pieces: Sequence[Piece]) -> Any:
+        return self.take_loss(self.join(pieces))
+
+    def finish(self) -> StepRecord:
+        return self._replicas.finish()
+
+    def join(self, pieces: Sequence[Piece]) -> Any:
+        joined = self._replicas.join(pieces, self._fetch)
+        self._replicas.timer.forward.whole.stop()
+        return joined
+
+    def take_loss(self, joined: Any) -> Any:
+        """This applies loss_fn, unless there is none or the replicas have done so."""
+        if not self._takes_loss:
+            return joined
+        return gathered_loss(self._request, self._transaction, joined, targets_of(self._request))
+
+    def _work(self, step: DeviceStep) -> tuple[list[Piece], Tensor | None]:
+        """This runs on the worker. The second result ends the timing of its backward pass."""
+        k, anchor = step.shard.device_index, None
+        if self._timer is not None:
+            leaf = torch.empty(0, device=step.shard.device, requires_grad=True)
+            anchor = _StopTimer.apply(leaf, self._timer.backward.busy[k])
+        if k in self._schedule.recomputed:
+            return forward_for_recompute(step), anchor
         try:
-            run = partial(_run_piece, step, shard, barrier, exit_)
-            return step.each_piece(shard, run, elastic=not grad)
+            elastic = not self._request.caller.grad  # a graph needs its device's pieces to be one
+            return step.each_piece(partial(self._forward, step), elastic=elastic), anchor
         finally:
-            if barrier is not None:
-                barrier.leave()
+            if self._barrier is not None:
+                self._barrier.leave()
 
-    def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
-        devices = [request.settings.output_device] * len(tensors)
+    def _forward(self, step: DeviceStep, start: int, size: int) -> Piece:
+        barrier, k = self._barrier, step.shard.device_index
+
+        def synchronise(replica: Replica) -> Any:
+            assert barrier is not None
+            busy = self._replicas.timer.forward.busy[k]
+            return barrier.attend(k, [*replica.params, *replica.buffers], busy)
+
+        around = None if barrier is None else synchronise
+        piece, replica, accept = step.forward(step.shard, start, size, around)
+        if not self._request.caller.grad:
+            replica.release()
+            piece.value = step.detached(piece.value)
+        elif replica.cyclic:
+            weakref.finalize(self._boundary, replica.release)  # a checkpoint needs it in backward
+        accept()
+        return piece
+
+    def _fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return send_together(
             tensors,
-            devices,
-            anchors=anchors,
-            before_backward=exit_.reached,
-            after_backward=exit_.passed,
+            [self._request.settings.output_device] * len(tensors),
+            anchors=self._anchors,
+            before_backward=self._boundary.reached,
+            after_backward=self._boundary.passed,
         )
 
-    timer.forward.whole.start()
-    shards = step.distribute(replayed=replayed)
-    if grad:
-        shards = attach_params(
-            request.snapshot.params, shards, request.caller.streams, timer, step.room_for_convoys()
-        )
-    host = RandomState(CPU, host=True) if replayed and not step.effects.draws_on_host else None
-    results = step.run({s.device_index: partial(work, s) for s in shards}, replaying=bool(replayed))
-    if host and (host.host_has_drawn() or (host.device_has_drawn() and {*step.devices} != {CPU})):
-        step.effects.draws_on_host = True  # on a branch that no probe took, so nothing recorded it
-        raise ReplanError
-    pieces = [piece for own in results for piece in own]
-    value = step.join(pieces, fetch)
-    timer.forward.whole.stop()
-    return value, pieces
+    def _has_drawn_on_host(self, before: RandomState) -> bool:
+        has_card = set(self._request.settings.devices) != {CPU}
+        return before.host_has_drawn() or (has_card and before.device_has_drawn())
 
 
-def _run_piece(
-    step: Step,
-    shard: Shard,
-    barrier: SyncBatchNormBarrier | None,
-    exit_: "_Exit",
-    start: int,
-    size: int,
-) -> Piece:
-    def attend(replica: Replica) -> Any:
-        assert barrier is not None
-        busy = step.timer.forward.busy[shard.device_index]
-        return barrier.attend(shard.device_index, [*replica.params, *replica.buffers], busy)
-
-    piece, replica, accept = step.forward(shard, start, size, attend if barrier else None)
-    if not step.request.caller.grad:
-        replica.release()
-        piece.value = step.set_down(shard, piece.value)
-    elif replica.cyclic:
-        weakref.finalize(exit_, replica.release)  # a checkpoint may still need it in backward
-    accept()
-    return piece
-
-
-class _Exit:
-    """Where the results leave the replicas. It lives as long as their graph."""
+class _OutputBoundary:
+    """The boundary is where results leave the replicas. It lives as long as their graph."""
 
     def __init__(self, timer: StepTimer | None) -> None:
-        self._watch = timer
+        self._timer = timer
 
     def reached(self) -> None:
-        if self._watch is not None:
-            self._watch.begin_scatter()
+        if self._timer is not None:
+            self._timer.begin_scatter()
 
     def passed(self) -> None:
-        if self._watch is not None:
-            self._watch.begin_backward()
+        if self._timer is not None:
+            self._timer.begin_backward()
 
 
-class _Finish(torch.autograd.Function):
-    """Made before a device's forward, so autograd runs it after all of that device's backward."""
+class _StopTimer(torch.autograd.Function):
+    """This node precedes a device's forward, so autograd runs it after that device's backward."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, timer: Timer) -> Tensor:
@@ -142,35 +179,3 @@ class _Finish(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         ctx.timer.stop()
         return None, None
-
-
-def save_loss_buffers(request: Request) -> Callable[[], None]:
-    """A gathered loss runs as itself, and so changes its own buffers at once. This undoes that."""
-    loss_fn = request.settings.loss_fn
-    if not isinstance(loss_fn, nn.Module):
-        return lambda: None
-    return save_buffers(ModuleSnapshot(loss_fn, None, request.settings.first_device))
-
-
-def loss_of_gathered(
-    request: Request, output: Any, target: list[Any]
-) -> tuple[Any, Callable[[], None]]:
-    device = request.settings.output_device
-    target = map_tensors(target, lambda tensor: send(tensor, device))
-    loss_fn: Any = request.settings.loss_fn
-    commit: Callable[[], None] = lambda: None  # noqa: E731
-    try:
-        if not isinstance(loss_fn, nn.Module):
-            return loss_fn(output, *target), commit
-        snapshot = ModuleSnapshot(loss_fn, None, request.settings.first_device)
-        if snapshot.devices <= {device}:
-            return loss_fn(output, *target), commit
-        params = [send(param, device) for param in snapshot.params]
-        replica = Replica(
-            snapshot, params, FlatBuffers.pack(snapshot.buffers).to(device, copy=True).unpack()
-        )
-        value = replica.module(output, *target)
-        return value, partial(BufferUpdates(snapshot, replica, (), ()).apply, device)
-    except Exception as error:
-        blame(error, f"{device}, the output device")
-        raise

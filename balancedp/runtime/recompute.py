@@ -16,7 +16,7 @@ from balancedp.comm.gradients import Gradients
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
 from balancedp.request.request import OutputSpec, Request
-from balancedp.runtime.replicas import Step, run_pass
+from balancedp.runtime.device_step import DeviceStep, forward_piece
 from balancedp.runtime.shard import GradAccumulator, Shard
 from balancedp.runtime.workers import blame
 
@@ -32,9 +32,9 @@ class _Record:
     shapes: list[torch.Size]
 
 
-def run_for_replay(step: Step, shard: Shard) -> list[Piece]:
+def forward_for_recompute(step: DeviceStep) -> list[Piece]:
     """Runs the shard's pieces, and gives their results a backward that needs no saved graph."""
-    effects = step.effects
+    shard, effects = step.shard, step.call.effects
 
     def run(start: int, size: int) -> tuple[Piece, _Record]:
         generators = list(effects.generators.values())
@@ -45,23 +45,23 @@ def run_for_replay(step: Step, shard: Shard) -> list[Piece]:
         tensors = tensors_in(piece.value, result=True)
         tracked = [k for k, tensor in enumerate(tensors) if tensor.requires_grad]
         record = _Record(start, size, random, tracked, [tensor.shape for tensor in tensors])
-        piece.value = step.set_down(shard, piece.value)
+        piece.value = step.detached(piece.value)
         accept()
         return piece, record
 
-    outcomes = step.each_piece(shard, run, elastic=True)
+    outcomes = step.each_piece(run, elastic=True)
     results = [tensors_in(piece.value, result=True) for piece, _ in outcomes]
     records = [record for _, record in outcomes]
     loose = [row[k] for row, record in zip(results, records, strict=True) for k in record.tracked]
     if loose:
         sources = shard.sources
         # The sources are saved with the node instead, so that backward frees them.
-        hollow = shard.with_sources([torch.empty(0)] * len(sources))
+        emptied = shard.with_sources([torch.empty(0)] * len(sources))
         shared = effects.draws_on_host or shard.device == CPU
-        replay = _Replay(step.request, step.spec, hollow, records, shared, effects.external)
-        anchor = torch.empty(
-            0, requires_grad=effects.external
-        )  # in case no source needs a gradient
+        request, spec = step.call.request, step.schedule.spec
+        replay = _Replay(request, spec, emptied, records, shared, effects.external)
+        # The node must run even if no source needs a gradient.
+        anchor = torch.empty(0, requires_grad=effects.external)
         tied = iter(_Recompute.apply(replay, loose, anchor, *sources))
         for (piece, record), row in zip(outcomes, results, strict=True):
             for k in record.tracked:
@@ -85,7 +85,7 @@ class _Replay:
             return self._differentiable(sources, needed, grads)
         accumulator = GradAccumulator(sources, needed)
         for roots, seeds in self._passes(accumulator.leaves, grads):
-            # A foreign tensor may have a graph of its own, which every piece goes through.
+            # An external tensor may have a graph of its own, which every piece goes through.
             torch.autograd.backward(roots, seeds, retain_graph=self.external)
             accumulator.keep()
         return accumulator.sums
@@ -116,7 +116,9 @@ class _Replay:
                 continue
             lock = _HOST_GENERATORS if self.shared else contextlib.nullcontext()
             with lock, record.random.replayed(), torch.enable_grad():
-                piece, replica = run_pass(self.request, self.spec, shard, record.start, record.size)
+                piece, replica = forward_piece(
+                    self.request, self.spec, shard, record.start, record.size
+                )
             tensors = tensors_in(piece.value, result=True)
             if [tensor.shape for tensor in tensors] != record.shapes:
                 raise RuntimeError(

@@ -1,9 +1,9 @@
-"""One attempt at a call: what both ways of running it have in common."""
+"""This module does what all strategies with replicas have in common."""
 
 import contextlib
 import itertools
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,316 +12,194 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import recompile_limit_times
+from balancedp._torch_compat import profiler_label, recompile_limit_times
 from balancedp.batch.join import Joiner
 from balancedp.batch.rules import Piece
-from balancedp.batch.tree import map_tensors, tensors_in, with_tensors
+from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.batchnorm.sync import BarrierAbandonedError
 from balancedp.comm.broadcaster import ParamBroadcaster
-from balancedp.comm.copies import run_last, send, send_together
+from balancedp.comm.copies import run_last, send_together
 from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.hardware.devices import CPU
-from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.plan import Plan
-from balancedp.probe.prober import ProbeCacheEntry
-from balancedp.replica.buffers import BufferUpdates
 from balancedp.replica.compiling import stance
-from balancedp.replica.replica import Replica
-from balancedp.request.request import Goal, OutputSpec, Request
+from balancedp.request.request import Goal
+from balancedp.runtime.context import CallContext
+from balancedp.runtime.device_step import DeviceStep, WorkerReport
+from balancedp.runtime.record import StepRecord
+from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import Shard
-from balancedp.runtime.workers import Workers, blame
-from balancedp.scheduler.memory import MemoryPlanner
-from balancedp.scheduler.scheduler import Schedule
+from balancedp.runtime.transaction import Transaction
+from balancedp.runtime.workers import blame
+from balancedp.scheduler.budget import room_for_early_gradients
+from balancedp.scheduler.schedule import Schedule
 from balancedp.scheduler.timing import StepTimer
 
 T = TypeVar("T")
 
 
-class ReplanError(Exception):
-    """The step must start again, and the budget or the habits have been told why."""
+class ReplicaSet:
+    """A replica set is one step's devices. It feeds them, runs them and joins their results."""
 
-
-def run_pass(
-    request: Request,
-    spec: OutputSpec,
-    shard: Shard,
-    start: int,
-    size: int,
-    around: Callable[[Replica], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-    *,
-    compiled: bool = False,
-) -> tuple[Piece, Replica]:
-    """One forward pass, from the buffers and inputs as the call found them."""
-
-    def own_copy(tensor: Tensor) -> Tensor:
-        return tensor.clone() if tensor.device == shard.device else send(tensor, shard.device)
-
-    leaves = map_tensors(request.batch.piece(shard.leaves, start, size), own_copy)
-    state = shard.buffers.to(shard.device, copy=True).unpack()
-    replica = Replica(request.snapshot, shard.params, state, compiled=compiled)
-    piece = Piece(shard.device_index, shard.start + start, size, None)
-    try:
-        with around(replica):
-            request.run(spec, replica, leaves, piece)
-    except BaseException:
-        replica.release()
-        raise
-    return piece, replica
-
-
-class Step:
-    """Nothing of the user's changes before `commit`."""
-
-    def __init__(
-        self,
-        request: Request,
-        schedule: Schedule,
-        known: ProbeCacheEntry,
-        workers: Workers,
-        memory: MemoryPlanner,
-    ) -> None:
-        self.request, self.schedule, self.effects = request, schedule, known.effects
-        self.compiled = False  # whether the replicas run the module's compiled code
-        self._shapes = known.shapes
-        self.spec, self.devices = schedule.spec, request.settings.devices
-        self.device_indices = [k for k, pieces in enumerate(schedule.plan.micro_batches) if pieces]
+    def __init__(self, call: CallContext, schedule: Schedule, transaction: Transaction) -> None:
+        request, indices = call.request, schedule.device_indices
+        self._call, self._request, self._schedule = call, request, schedule
+        self._transaction, self._stop = transaction, threading.Event()
+        self.devices = {k: request.settings.devices[k] for k in indices}
         self.timer = StepTimer(
-            self.devices, schedule.plan.sizes, self.device_indices, request.sample_size
+            request.settings.devices, schedule.plan.sizes, request.sample_size, indices
         )
-        used = {device_index: self.devices[device_index] for device_index in self.device_indices}
-        self.supply = ParamBroadcaster(
-            request.settings.first_device, used, self.timer.links, memory.frozen_cache, memory.rate
+        self._broadcaster = ParamBroadcaster(
+            request.settings.first_device,
+            self.devices,
+            self.timer.links,
+            call.memory.frozen_cache,
+            call.throughput.link_rate,
         )
-        self._workers, self._memory = workers, memory
-        self._ran = [list[int]() for _ in self.devices]
-        self._stop = threading.Event()
-        self._statistics = {device_index: BatchNormStats() for device_index in self.device_indices}
-        self._updates: BufferUpdates | None = None
+        self._reports = {k: WorkerReport() for k in indices}
+        # The compiler cannot follow the modes that count labels and synchronise BatchNorm.
+        self._compiled = bool(request.snapshot.compiled) and not (
+            schedule.recomputed or schedule.spec.counts_in_module or request.synchronised
+        )
 
-    @property
-    def plan(self) -> Plan:
-        """What really ran."""
-        return Plan(tuple(map(tuple, self._ran)))
-
-    def distribute(self, *, replayed: Sequence[int] = ()) -> list[Shard]:
-        """Queues every copy before any compute. The inputs stay in autograd; the weights do not."""
-        request, snapshot, sizes = self.request, self.request.snapshot, self.schedule.plan.sizes
+    def send(self) -> list[Shard]:
+        """Every copy is queued before any compute. The inputs stay in autograd; parameters do not."""
+        request, schedule, sizes = self._request, self._schedule, self._schedule.plan.sizes
+        self._transaction.on_rollback(self._broadcaster.finish)
+        self.timer.forward.whole.start()
         starts = [0, *itertools.accumulate(sizes)]
-        state, shards = FlatBuffers.pack(snapshot.buffers), []
-        for device_index in self.device_indices:
-            device, size = self.devices[device_index], sizes[device_index]
-            own_buffers = state.to(device, copy=device_index in replayed)
-            leaves = request.batch.shard(device_index, starts[device_index], size)
-            one_piece = len(self.schedule.plan.micro_batches[device_index]) == 1
-            resident = one_piece or self.schedule.budgets[device_index].holds_io(size)
-            shards.append(
-                Shard(
-                    device_index,
-                    device,
-                    starts[device_index],
-                    size,
-                    [],
-                    own_buffers,
-                    leaves,
-                    resident,
-                )
-            )
+        packed, shards = FlatBuffers.pack(request.snapshot.buffers), []
+        for k, device in self.devices.items():
+            buffers = packed.to(device, copy=k in schedule.recomputed)
+            leaves = request.batch.shard(k, starts[k], sizes[k])
+            one_piece = len(schedule.plan.micro_batches[k]) == 1
+            resident = one_piece or schedule.budgets[k].holds_io(sizes[k])
+            shards.append(Shard(k, device, starts[k], sizes[k], [], buffers, leaves, resident))
         for position in range(len(request.batch.leaves)):
             self._send_argument(shards, position)
-        # The weights go last, or the copies above would wait behind them and hold up their sender.
-        stocked = len(self._memory.frozen_cache.stocked)
-        params = self.supply.params(snapshot.params, private=bool(self.effects.written))
-        self.timer.spoiled |= len(self._memory.frozen_cache.stocked) > stocked
-        self.timer.staggered = self.supply.staggered
+        # Parameters go last, or the copies above would wait behind them and hold up their sender.
+        private = bool(self._call.effects.written)
+        params = self._broadcaster.send(request.snapshot.params, private=private)
+        self.timer.staggered = self._broadcaster.staggered
         return [replace(shard, params=params[shard.device_index]) for shard in shards]
 
-    def room_for_convoys(self) -> float:
-        """The bytes of each device's gradients that may wait on the first device for the others."""
-        devices, first_device = (
-            [self.devices[device_index] for device_index in self.device_indices],
-            self.devices[0],
+    def device_step(self, shard: Shard) -> DeviceStep:
+        report = self._reports[shard.device_index]
+        return DeviceStep(self._call, self._schedule, shard, report, self._stop, self._compiled)
+
+    def compute(self, jobs: Mapping[int, Callable[[], T]]) -> list[T]:
+        """This runs each job on its device's worker, and raises the error that matters most."""
+        compiling = self._compiled and self._call.compiled_shapes.are_new(self._passes())
+        timed = {k: partial(self._timed, k, job, compiling) for k, job in jobs.items()}
+        in_turn = len(jobs) > 1 and (compiling or self._must_take_turns())
+        try:
+            with stance("eager_on_recompile", self._compiled and not compiling):
+                outcomes = self._call.workers.run(
+                    timed, self._request.caller, self._stop, in_turn=in_turn
+                )
+        finally:
+            self._broadcaster.finish()
+            self._read_reports()
+        failed = {k: type(each) for k, each in outcomes.items() if isinstance(each, BaseException)}
+        if not failed:
+            return list(outcomes.values())  # type: ignore[arg-type]
+        k = min(
+            failed, key=lambda k: (failed[k] is BarrierAbandonedError, failed[k] is ReplanError)
         )
-        visitors = sum(device != first_device for device in devices)
-        if not visitors or CPU in (first_device, *devices):
-            return 0
-        params = self.request.snapshot.params
-        grads = params.part(params.trainable).nbytes
-        slack, need = {}, {}
-        for device_index in {0, *self.device_indices}:
-            budget, size = (
-                self.schedule.budgets[device_index],
-                self.schedule.plan.sizes[device_index],
-            )
-            if budget.footprint is None or not self._memory.rate.worth_streams(grads):
-                return 0
-            need[device_index] = budget.footprint.need(size) + size * budget.io_bytes
-            slack[device_index] = budget.room - need[device_index] - grads
-        # They arrive as the first device's activations go, so its peak should rise by little.
-        return min(min(slack.values()) / 2, max(grads, need[0] / 2)) / visitors
+        try:
+            raise blame(outcomes[k], f"{self.devices[k]}, device_ids[{k}]")  # type: ignore[arg-type]
+        finally:
+            outcomes.clear()  # the traceback holds this frame
+
+    def join(
+        self, pieces: Sequence[Piece], fetch: Callable[[Sequence[Tensor]], list[Tensor]]
+    ) -> Any:
+        """This takes the pieces' values, which `fetch` brings to the output device."""
+        settings, schedule = self._request.settings, self._schedule
+        entries = len(settings.devices) if self._request.goal is Goal.OUTPUT else 1
+        if len(pieces) == entries == 1 and not schedule.spec.rules:
+            tensors = [fetch([tensor])[0] for tensor in tensors_in(pieces[0].value, result=True)]
+            joined = with_tensors(pieces[0].value, tensors, result=True)
+        else:
+            rules, as_stock = schedule.spec.rules, schedule.as_stock
+            with torch.autocast(settings.output_device.type, enabled=False):
+                joined = Joiner(pieces, rules, fetch, settings.dim, entries, as_stock).join()
+        for piece in pieces:
+            piece.value = None
+        return joined
+
+    def finish(self) -> StepRecord:
+        """Whatever the buffers' new values need is allocated here, so that the commit cannot fail."""
+        request, reports, pooled = self._request, self._reports, BatchNormStats()
+        device = request.settings.first_device
+        for report in reports.values():
+            pooled.absorb(report.stats, device)
+            if report.updates is not None:
+                self._transaction.on_commit(report.updates.prepare(device))
+        self._transaction.on_commit(pooled.prepare(request.snapshot.modules))
+        indices = range(len(request.settings.devices))
+        plan = Plan(tuple(tuple(reports[k].sizes) if k in reports else () for k in indices))
+        retried = any(report.ran_out_of_memory for report in reports.values())
+        typical = not (retried or self._broadcaster.filled_cache)
+        return StepRecord(replace(self._schedule, plan=plan), self.timer, self._compiled, typical)
+
+    def room_for_early_gradients(self) -> float:
+        schedule, rate = self._schedule, self._call.throughput.link_rate
+        return room_for_early_gradients(self._request, schedule.plan.sizes, schedule.budgets, rate)
 
     def _send_argument(self, shards: Sequence[Shard], position: int) -> None:
         """Each has a node of its own, so that backward leaves an unused one's graph alone."""
         tensors, targets = [], []
         for shard in shards:
-            one_piece = len(self.schedule.plan.micro_batches[shard.device_index]) == 1
+            one_piece = len(self._schedule.plan.micro_batches[shard.device_index]) == 1
             for tensor in tensors_in(shard.leaves[position]):
                 # An upload holds up no other device, so it can wait for its piece.
                 now = one_piece or (shard.resident and tensor.device != CPU)
                 tensors.append(tensor)
                 targets.append(shard.device if now else tensor.device)
-        copies = send_together(tensors, targets, before_backward=self.timer.begin_delivery)
-        run_last([copy for copy in copies if copy.requires_grad and self.request.caller.grad])
+        copies = send_together(tensors, targets, before_backward=self.timer.end_backward)
+        run_last([copy for copy in copies if copy.requires_grad and self._request.caller.grad])
         moved = iter(copies)
         for shard in shards if tensors else ():
             shard.leaves[position] = with_tensors(shard.leaves[position], moved)
 
-    def run(self, jobs: Mapping[int, Callable[[], T]], *, replaying: bool = False) -> list[T]:
-        """Runs each job on its device's worker, and raises the error that matters most."""
-        request = self.request
-        # The compiler cannot follow the modes that count labels and synchronise BatchNorm.
-        counting = self.spec.needs_labels and self.spec.labels_in_module
-        self.compiled = bool(request.snapshot.compiled) and not (
-            replaying or counting or request.synchronised
-        )
-        compiling = self.compiled and self._shapes.are_new(self._passes())
-        timed = {k: partial(self._timed, k, job, compiling) for k, job in jobs.items()}
-        in_turn = len(jobs) > 1 and (compiling or self._must_take_turns(replaying))
-        frozen = self.compiled and not compiling
-        try:
-            with stance("eager_on_recompile", frozen):
-                outcomes = self._workers.run(timed, request.caller, self._stop, in_turn=in_turn)
-        finally:
-            self.supply.finish()
-        failed = [k for k, outcome in outcomes.items() if isinstance(outcome, BaseException)]
-        if not failed:
-            return list(outcomes.values())  # type: ignore[arg-type]
-        kinds = {k: type(outcomes[k]) for k in failed}
-        device_index = min(
-            failed, key=lambda k: (kinds[k] is BarrierAbandonedError, kinds[k] is ReplanError)
-        )
-        try:
-            where = f"{self.devices[device_index]}, device_ids[{device_index}]"
-            raise blame(outcomes[device_index], where)  # type: ignore[arg-type]
-        finally:
-            outcomes.clear()  # the traceback holds this frame
-
     def _timed(self, device_index: int, job: Callable[[], T], compiling: bool) -> T:
-        room = recompile_limit_times(len(self.devices)) if compiling else contextlib.nullcontext()
-        with room, self.timer.working(device_index):
-            return job()
+        """This runs on the worker."""
+        busy, count = self.timer.forward.busy[device_index], len(self._request.settings.devices)
+        # Each device takes its own entries in the compiler's cache.
+        limit = recompile_limit_times(count) if compiling else contextlib.nullcontext()
+        with limit, profiler_label(f"balancedp::worker {device_index}"):
+            wall, cpu = time.perf_counter(), time.thread_time()
+            busy.start()
+            result = job()
+            busy.stop()
+            seconds = time.perf_counter() - wall, time.thread_time() - cpu
+        self._reports[device_index].host_seconds = seconds
+        return result
+
+    def _read_reports(self) -> None:
+        for k, report in self._reports.items():
+            self.timer.host[k] = report.host_seconds
+            if report.effects is not None:
+                self._call.effects.merge(report.effects)
+            if report.shrunk_budget is not None:
+                self._call.memory.note_failure(self._request, k, report.shrunk_budget)
 
     def _passes(self) -> set[Hashable]:
-        kind = self.request.batch.sample_shape(), self.request.scale_loss is None
-        pieces = zip(self.devices, self.schedule.plan.micro_batches, strict=True)
-        return {(kind, device, size) for device, sizes in pieces for size in sizes}
+        kind = self._request.batch.sample_shape(), self._request.scale_loss is None
+        pieces = self._schedule.plan.micro_batches
+        return {(kind, device, size) for k, device in self.devices.items() for size in pieces[k]}
 
-    def _must_take_turns(self, replaying: bool) -> bool:
+    def _must_take_turns(self) -> bool:
         """Workers that share a generator would otherwise draw in an order that cannot recur."""
-        effects, settings = self.effects, self.request.settings
-        if self.request.synchronised:
+        effects, settings = self._call.effects, self._request.settings
+        if self._request.synchronised:
             return False  # they wait for each other at each layer
-        devices = [self.devices[device_index] for device_index in self.device_indices]
-        sharing = len(set(devices)) < len(devices)
+        sharing = len(set(self.devices.values())) < len(self.devices)
         if "cpu" in effects.draws_in_checkpoint or (effects.draws_in_checkpoint and sharing):
             return True
-        if replaying:
+        if self._schedule.recomputed:
             return effects.draws_on_host or sharing
         repeatable = settings.shares is not None and any(settings.max_micro_batch)
         return repeatable and (effects.draws_on_host or (effects.draws_on_device and sharing))
-
-    def each_piece(self, shard: Shard, run: Callable[[int, int], T], *, elastic: bool) -> list[T]:
-        """Calls `run(start, size)` over the shard. If `elastic`, pieces shrink until they fit."""
-        device_index, budget = shard.device_index, self.schedule.budgets[shard.device_index]
-        queue, results = deque(self.schedule.plan.micro_batches[device_index]), []
-        start, second_chance = 0, True
-        while queue and not self._stop.is_set():
-            size = queue[0]
-            try:
-                results.append(run(start, size))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            else:
-                self._ran[device_index].append(queue.popleft())
-                start, second_chance = start + size, True
-                continue
-            # Only here, past the handler, are the failed pass's tensors free.
-            self.timer.spoiled = True
-            if (
-                size <= budget.granularity.least
-                and second_chance
-                and not self.schedule.whole_shards
-            ):
-                second_chance = False
-                continue
-            budget = self._memory.failed(self.request, device_index, size, budget)
-            if not (elastic and self.schedule.whole_shards is None and budget.ceiling):
-                raise ReplanError
-            queue = deque(budget.pieces(shard.size - start))
-        return results
-
-    def forward(
-        self,
-        shard: Shard,
-        start: int,
-        size: int,
-        around: Callable[[Replica], contextlib.AbstractContextManager[Any]] | None = None,
-    ) -> tuple[Piece, Replica, Callable[[], None]]:
-        """One pass, and what to call once the piece can no longer fail."""
-        statistics = BatchNormStats()
-        pooled = (
-            self.request.snapshot.batch_norm and size < self.request.batch.size and around is None
-        )
-
-        def listen(replica: Replica) -> contextlib.AbstractContextManager[Any]:
-            layers = self.request.snapshot.tracking if pooled else ()
-            return statistics.listening(replica.modules, layers)
-
-        piece, replica = run_pass(
-            self.request, self.spec, shard, start, size, around or listen, compiled=self.compiled
-        )
-        updates, snapshot = None, self.request.snapshot
-        if shard.device_index == self.device_indices[0] and start == 0:
-            updates = BufferUpdates(
-                snapshot,
-                replica,
-                self.effects.written,
-                statistics.layers,
-                with_loss=self.spec.loss_inside,
-            )
-        return piece, replica, partial(self._accept, shard, statistics, updates)
-
-    def _accept(
-        self, shard: Shard, statistics: BatchNormStats, updates: BufferUpdates | None
-    ) -> None:
-        self._statistics[shard.device_index].absorb(statistics, shard.device)
-        self._updates = updates or self._updates
-
-    def set_down(self, shard: Shard, value: Any) -> Any:
-        """A piece's result without its graph, and off the device if that has no room for it."""
-        device = None if shard.resident else self.request.settings.output_device
-        return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
-
-    def join(
-        self, pieces: Sequence[Piece], fetch: Callable[[Sequence[Tensor]], list[Tensor]]
-    ) -> Any:
-        request = self.request
-        entries = len(self.devices) if request.goal is Goal.OUTPUT else 1
-        if len(pieces) == entries == 1 and not self.spec.rules:
-            value = pieces[0].value
-            tensors = [fetch([tensor])[0] for tensor in tensors_in(value, result=True)]
-            return with_tensors(value, tensors, result=True)
-        as_stock = self.schedule.as_stock
-        with torch.autocast(request.settings.output_device.type, enabled=False):
-            return Joiner(
-                pieces, self.spec.rules, fetch, request.settings.dim, entries, as_stock
-            ).join()
-
-    def commit(self) -> None:
-        first_device, pooled = self.request.settings.first_device, BatchNormStats()
-        for statistics in self._statistics.values():
-            pooled.absorb(statistics, first_device)
-        if self._updates is not None:
-            self._updates.apply(first_device)
-        pooled.update(self.request.snapshot.modules)

@@ -8,78 +8,19 @@ import torch
 from balancedp._torch_compat import version_of
 from balancedp.batch.tree import tensors_in
 from balancedp.comm.frozen_cache import FrozenParamCache
-from balancedp.comm.link_rate import LinkRate
 from balancedp.comm.tensor_list import TensorList, bytes_of
-from balancedp.hardware.memory import format_bytes, free_memory
+from balancedp.hardware.memory import free_memory
 from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
-from balancedp.planning.plan import Granularity, Sizes
+from balancedp.planning.plan import Granularity
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
+from balancedp.scheduler.budget import DeviceBudget
 
 _MARGIN = 0.12  # of the memory that passes could use, for workspaces and fragmentation
 _REFRESH = 16  # calls between looks at the free memory
 _CEILING_CALLS = 24  # how long a failure holds a device's pieces down
 _OPTIMIZER_CALLS = 64  # by then its state exists, even if its steps cannot be seen
-
-
-@dataclass(frozen=True)
-class DeviceBudget:
-    """What one device can do in one call."""
-
-    free: float
-    fixed: float  # bytes for the weights and buffers, and those that the user reserved
-    spare: float  # bytes that are left free if they can be
-    sums: float  # bytes for the gradients of earlier pieces
-    io_bytes: float  # bytes of one sample's inputs and results
-    footprint: Footprint | None
-    limit: int  # from max_micro_batch
-    ceiling: int  # from a failure; 0 if not even the smallest piece fitted
-    granularity: Granularity
-
-    @property
-    def room(self) -> float:
-        return self.free - self.fixed - self.spare
-
-    @property
-    def least_need(self) -> float:
-        return self.fixed + (self.footprint.need(self.granularity.least) if self.footprint else 0)
-
-    @property
-    def serves(self) -> bool:
-        rough = self.footprint is None or self.footprint.rough
-        return self.ceiling > 0 and (self.fixed if rough else self.least_need) <= self.free
-
-    @property
-    def accumulates(self) -> bool:
-        """Whether a piece fits beside the gradients of earlier ones."""
-        return (
-            self.footprint is None
-            or self.footprint.rough
-            or self.least_need + self.sums <= self.free
-        )
-
-    @property
-    def one_pass(self) -> int:
-        """The largest shard that needs no micro-batches."""
-        if self.footprint is None:
-            return self._cap(UNLIMITED)
-        laden = replace(self.footprint, per_sample=self.footprint.per_sample + self.io_bytes)
-        return self._cap(laden.most(self.room))
-
-    def holds_io(self, size: int) -> bool:
-        """Whether a shard's inputs and results stay on the device while its pieces run."""
-        return size <= self.one_pass or size * self.io_bytes <= self.room / 8
-
-    def pieces(self, size: int) -> Sizes:
-        if size <= self.one_pass:
-            return (size,) if size else ()
-        room = self.room - self.sums - (size * self.io_bytes if self.holds_io(size) else 0)
-        most = self.footprint.most(room) if self.footprint else UNLIMITED
-        return cut_shard(size, min(self.one_pass, self._cap(most)), self.granularity)
-
-    def _cap(self, most: int) -> int:
-        return max(self.granularity.least, min(most, self.limit, self.ceiling))
 
 
 @dataclass(frozen=True)
@@ -95,7 +36,7 @@ class MemoryPlanner:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.frozen_cache, self.rate = FrozenParamCache(), LinkRate()
+        self.frozen_cache = FrozenParamCache()
         # As if there were no gradients and no resident weights, since those come and go.
         self._free: dict[torch.device, float] = {}
         self._failures: dict[tuple[bool, int], _Failure] = {}
@@ -129,7 +70,7 @@ class MemoryPlanner:
     ) -> list[DeviceBudget]:
         settings, snapshot, batch = self._settings, request.snapshot, request.batch
         trainable = snapshot.params.part(snapshot.params.trainable if request.caller.grad else ())
-        params, state, grads = snapshot.params.nbytes, snapshot.buffers.nbytes, trainable.nbytes
+        params, buffers, grads = snapshot.params.nbytes, snapshot.buffers.nbytes, trainable.nbytes
         held = bytes_of([w for w in snapshot.params if w.is_leaf and w.grad is not None])
         sums = trainable.wide_bytes
         inputs = tensors_in(batch.leaves)
@@ -146,16 +87,16 @@ class MemoryPlanner:
         arriving = max(0, grads - held) if request.scale_loss is None else 0
         found = []
         for device_index, device in enumerate(settings.devices):
-            first_device, sharers = device == settings.first_device, settings.devices.count(device)
+            is_first, sharers = device == settings.first_device, settings.devices.count(device)
             free = (self._free_on(device, held) if measured else math.inf) / sharers
             reserve = settings.reserve_memory[device_index]
-            fixed = 2 * state + (0 if first_device else params + shared) + (reserve or 0) / sharers
+            fixed = 2 * buffers + (0 if is_first else params + shared) + (reserve or 0) / sharers
             spare = 2.0 * bytes_of(tensor for tensor in tracked if tensor.device == device)
             spare += gathered if device == settings.output_device else 0
             margin = _MARGIN if reserve is None and math.isfinite(free) else 0
-            later = (optimizer if reserve is None else 0) if first_device else 0
+            later = (optimizer if reserve is None else 0) if is_first else 0
             # What is only kept for later gives way, if it would leave no room for micro-batches.
-            for kept in (later + arriving * first_device, later, 0):
+            for kept in (later + arriving * is_first, later, 0):
                 aside = (spare + kept) / sharers
                 aside += margin * max(0, free - fixed - aside) if margin else 0
                 if (
@@ -172,31 +113,33 @@ class MemoryPlanner:
             )
         return found
 
-    def failed(
+    def shrunk(
         self, request: Request, device_index: int, size: int, budget: DeviceBudget
     ) -> DeviceBudget:
-        """Notes that `size` samples ran out of memory. A worker may call it for its device."""
+        """This is the budget after `size` samples ran out of memory. A worker may ask for it."""
         device, granularity = self._settings.devices[device_index], budget.granularity
-        key = request.caller.grad, device_index
-        last = self._failures.get(key)
+        least, step = granularity.least, granularity.step
+        last = self._failures.get((request.caller.grad, device_index))
+        earlier = last.size if last is not None and last.call == self._calls else None
         # An odd piece may not occur again when the whole shard is cut more finely.
-        again = last is not None and (last.call, last.size) == (self._calls, size)
-        whole = len(cut_shard(size, granularity.least, granularity)) == 1
-        out = whole and (size <= granularity.least or again)
-        cap = (
-            0
-            if out
-            else max(granularity.least, -(-size // 2) // granularity.step * granularity.step)
-        )
-        self._failures[key] = _Failure(self._calls, size, (cap or size) * request.sample_size, out)
-        for other, failure in list(self._failures.items()) if out else ():
-            if failure.out and failure.call < self._calls:  # it may have room by now
-                self._failures.pop(other, None)
-        # In mid-step the device holds the weights, sums and inputs that the allowance deducts.
-        self._free.pop(device, None)
+        again = size == (budget.failed_size or earlier)
+        whole = len(cut_shard(size, least, granularity)) == 1
+        out = whole and (size <= least or again)
+        cap = 0 if out else max(least, -(-size // 2) // step * step)
+        # In mid-step the device holds the parameters, sums and inputs that the budget deducts.
         free = free_memory(device) / self._settings.devices.count(device)
         free += budget.fixed + budget.sums + size * budget.io_bytes
-        return replace(budget, free=min(budget.free, free), ceiling=cap)
+        return replace(budget, free=min(budget.free, free), ceiling=cap, failed_size=size)
+
+    def note_failure(self, request: Request, device_index: int, shrunk: DeviceBudget) -> None:
+        """Later budgets keep to the ceiling of `shrunk`, for a while."""
+        size, out = shrunk.failed_size, not shrunk.ceiling
+        work = (shrunk.ceiling or size) * request.sample_size
+        self._failures[request.caller.grad, device_index] = _Failure(self._calls, size, work, out)
+        for other, failure in list(self._failures.items()) if out else ():
+            if failure.out and failure.call < self._calls:  # it may have room by now
+                del self._failures[other]
+        self._free.pop(self._settings.devices[device_index], None)
 
     def _ceiling(self, request: Request, device_index: int, granularity: Granularity) -> int:
         found = self._failures.get((request.caller.grad, device_index))
@@ -230,43 +173,3 @@ class MemoryPlanner:
         # A fused optimizer leaves the versions alone, so only the memory that it took shows it.
         taken = self._outset[1] - free if self._outset[1] > free else 0.0
         return max(0.0, 2 * trainable.nbytes - taken)
-
-
-def nothing_fits(
-    settings: Settings, budgets: list[DeviceBudget], why: str, sizes: Sizes | None = None
-) -> Exception:
-    """`sizes` are each device's samples, if they must run in one pass."""
-    lines = [why]
-    for device_index, (device, budget) in enumerate(zip(settings.devices, budgets, strict=True)):
-        free, footprint = free_memory(device), budget.footprint
-        samples = max(sizes[device_index] if sizes else 0, budget.granularity.least)
-        need = budget.fixed + (footprint.need(samples) if footprint else 0)
-        if footprint is not None and (need > free or samples <= budget.ceiling):
-            amount = f"about {format_bytes(need)}"
-        elif samples > budget.ceiling:  # it was tried, so the estimate is too low
-            amount = f"more than {format_bytes(max(free, need))}"
-        else:
-            amount = "an unmeasured amount"
-        lines.append(
-            f"  {device}: needed {amount} for a piece of {samples}, and "
-            f"{format_bytes(free)} is free"
-        )
-    lines.append(
-        "Free some memory, lower reserve_memory or multiple_of, or make a sample cheaper with "
-        "autocast, checkpointing or smaller inputs."
-    )
-    return torch.OutOfMemoryError("\n".join(lines))
-
-
-def nothing_fits_beside(request: Request, budgets: list[DeviceBudget]) -> Exception:
-    """For a failure outside the passes, which says nothing against their estimates."""
-    charged = []
-    for device, budget in zip(request.settings.devices, budgets, strict=True):
-        gathers = budget.footprint if device == request.settings.output_device else None
-        held = budget.sums + (2 * request.batch.size * gathers.result if gathers else 0)
-        charged.append(replace(budget, fixed=budget.fixed + held, ceiling=UNLIMITED))
-    why = (
-        "The smallest pieces do not fit beside the inputs, the gradients and the gathered "
-        "outputs. With loss_fn, outputs need not be gathered."
-    )
-    return nothing_fits(request.settings, charged, why)

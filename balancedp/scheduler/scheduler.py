@@ -1,7 +1,7 @@
 """Decides how one call is divided."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from balancedp.batch.rules import Join, for_output, output_name
@@ -13,29 +13,20 @@ from balancedp.planning.pieces import fit_in_one_pass
 from balancedp.planning.plan import Granularity, Plan, Sizes, equal_split, proportional_split
 from balancedp.probe.prober import Prober
 from balancedp.probe.result import ProbeResult
-from balancedp.probe.sandbox import SideEffects
+from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec, Request
-from balancedp.scheduler.memory import DeviceBudget, MemoryPlanner, nothing_fits
-from balancedp.scheduler.timing import ThroughputTracker
+from balancedp.scheduler.budget import DeviceBudget, nothing_fits
+from balancedp.scheduler.memory import MemoryPlanner
+from balancedp.scheduler.schedule import Schedule, with_rank_strategy, with_strategy
+from balancedp.scheduler.throughput import ThroughputTracker
 
 _AS_STOCK = "This call is split equally, as nn.DataParallel splits it, because"
 
 
-@dataclass(frozen=True)
-class Schedule:
-    plan: Plan
-    spec: OutputSpec
-    budgets: list[DeviceBudget]
-    reason: str  # for the report
-    as_stock: bool = False
-    # Why there can be no micro-batches; "" if there can, but only under a new schedule.
-    whole_shards: str | None = None
-    balanced: tuple[Hashable, Sizes] | None = None  # the balancer that waits for the timing
-    warnings: tuple[tuple[Hashable, str], ...] = ()  # each with a key: it is given once
-
-
 class Scheduler:
-    """For one call. It may be asked again after a failure."""
+    """A scheduler divides one call, and names its strategy. It is asked again after a failure."""
+
+    latest: Schedule
 
     def __init__(
         self,
@@ -50,7 +41,24 @@ class Scheduler:
         self._settings, self._size = request.settings, request.batch.size
         self._whole = OutputSpec({}, request.goal is Goal.LOSS)
 
-    def without_probe(self) -> Schedule | None:
+    def for_process(self) -> Schedule:
+        """This schedules a step of `BalancedDataParallel`."""
+        schedule = self._without_probe() or self._with_probe(self._prober.current())
+        self.latest = with_strategy(self._request, schedule, self._effects)
+        return self.latest
+
+    def for_rank(self, why_one_pass: Callable[[], str | None]) -> Schedule:
+        """A rank always needs its results' rules, so it probes unless there is a reason not to."""
+        if not why_one_pass():
+            self._prober.current()
+        if why := why_one_pass():  # the probe may have found one
+            schedule = self._alone(f"the module runs in one pass, since {why}.")
+        else:
+            schedule = self._with_probe(self._prober.result)
+        self.latest = with_rank_strategy(self._request, schedule, self._effects)
+        return self.latest
+
+    def _without_probe(self) -> Schedule | None:
         """For calls that the arguments alone settle, and for batches that need no splitting."""
         request, settings, batch = self._request, self._settings, self._request.batch
         count = len(settings.devices)
@@ -64,7 +72,7 @@ class Scheduler:
             why = "no argument is a tensor, so every device gets them all. Name the list of "
             return self._as_stock((1,) * count, f'{why}samples in batch_dims={{...: "items"}}.')
         if not self._size or request.snapshot.lazy:
-            return self.alone("there is nothing to split")
+            return self._alone("there is nothing to split")
         if batch.layout.doubt is not None:
             return self._as_stock(equal_split(self._size, count), batch.layout.doubt)
         if count > 1:
@@ -79,13 +87,13 @@ class Scheduler:
         plan = Plan(((self._size,),))
         return Schedule(plan, self._whole, [budget], "there is one device", whole_shards="")
 
-    def with_probe(self, probed: ProbeResult) -> Schedule:
+    def _with_probe(self, probed: ProbeResult) -> Schedule:
         request, settings = self._request, self._settings
         spec, doubt = probed.spec(request.goal), probed.doubt(request.goal)
         count, granularity = len(settings.devices), self._granularity(probed.smallest or 1)
         if doubt is not None and request.goal is Goal.LOSS:
             warning = f"The first device takes the whole batch, because {doubt}"
-            return replace(self.alone(doubt), warnings=(("doubt", warning),) * (self._size > 1))
+            return replace(self._alone(doubt), warnings=(("doubt", warning),) * (self._size > 1))
         if doubt is not None:
             sizes = equal_split(self._size, count, settings.multiple_of)
             if any(0 < size < granularity.smallest for size in sizes):
@@ -105,7 +113,7 @@ class Scheduler:
         elif self._effects.written:
             whole_shards = "the module writes its own parameters in forward."
         if whole_shards is None:
-            sizes = self._without_futile_replays(sizes, serving, budgets, granularity)
+            sizes = self._without_futile_recomputes(sizes, serving, budgets, granularity)
             plan = Plan(tuple(a.pieces(n) for a, n in zip(budgets, sizes, strict=True)))
             only_loss = spec.loss_inside or request.goal is Goal.OWN_LOSS
             if only_loss and balanced and plan.micro_batches[0] == (self._size,):
@@ -117,7 +125,7 @@ class Scheduler:
             plan = self._in_one_pass(sizes, budgets, whole_shards)
         return Schedule(plan, spec, budgets, reason, False, whole_shards, balanced, warnings)
 
-    def _without_futile_replays(
+    def _without_futile_recomputes(
         self, sizes: Sizes, serving: Sizes, budgets: list[DeviceBudget], granularity: Granularity
     ) -> Sizes:
         """The user's own backward cannot be retried, so it must not be what finds the limit."""
@@ -165,8 +173,8 @@ class Scheduler:
         if self._size > 1 and any(cap is not None and cap < granularity.smallest for cap in caps):
             raise ValueError(
                 f"max_micro_batch is {list(caps)}, but this module needs pieces of at least "
-                f"{granularity.smallest} samples, as BatchNorm in training and a bare squeeze() do. "
-                "Raise max_micro_batch."
+                f"{granularity.smallest} samples, as BatchNorm in training and a bare squeeze() "
+                "do. Raise max_micro_batch."
             )
 
     def _budgets(self, spec: OutputSpec, granularity: Granularity) -> list[DeviceBudget]:
@@ -256,7 +264,7 @@ class Scheduler:
             reason += f"; the step is faster without {', '.join(idle)}, which is retried at times"
         return sizes, reason, (kind, serving)
 
-    def alone(self, reason: str) -> Schedule:
+    def _alone(self, reason: str) -> Schedule:
         sizes = (self._size, *[0] * (len(self._settings.devices) - 1))
         budgets = self._memory.budgets(self._request, None, Granularity(), measured=False)
         self._in_one_pass(sizes, budgets, reason)

@@ -92,7 +92,7 @@ def test_a_teacher_that_changes_in_every_step_is_not_checked_in_every_step(sim):
         for net in (model.module, twin):
             net[0][2].weight.data.mul_(0.99)
         step(model, twin)
-        kept.append(model._runtime._memory.frozen_cache.bytes_on(sim.device(1)) > 0)
+        kept.append(model._runtime.memory.frozen_cache.bytes_on(sim.device(1)) > 0)
     assert kept == [True] * 3 + [False] * 5
 
 

@@ -133,7 +133,9 @@ def test_the_first_device_sends_the_weights_once_for_all_others(sim, links):
 
 def test_the_race_checker_would_see_a_missing_wait(sim, monkeypatch):
     monkeypatch.setattr(side_streams.AsyncCopy, "receive", lambda self: self._copy)
-    monkeypatch.setattr("balancedp.runtime.replicas.Step.join", lambda *_: None)  # it waits too
+    monkeypatch.setattr(
+        "balancedp.runtime.replicas.ReplicaSet.join", lambda *_: None
+    )  # it waits too
     model = sim.wrap(wide(), loss_fn=F.mse_loss)
     model.forward_backward(rand(64, 96), target=rand(64, 96))
     assert simgpu.races()

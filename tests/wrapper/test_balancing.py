@@ -61,7 +61,7 @@ def test_the_first_devices_backward_is_timed_without_its_wait_for_the_others(sim
     ratios = []
     for _ in range(8):
         run(model, "call", 1)
-        fast, slow = model._runtime.last.timer.timing().busy
+        fast, slow = model._runtime.steps.last.timer.timing().busy
         ratios.append(fast / slow)
     assert sorted(ratios)[-2] < 0.5, ratios
 
@@ -105,7 +105,7 @@ def test_a_plain_calls_time_includes_sending_the_outputs_gradients(sim):
     simgpu.configure(1, link_bytes_per_s=1e6)
     model = sim.wrap(nn.Linear(1, 8).double(), shares=(1, 1))
     model(rand(2, 1000, 1).to("sim:0")).sum().backward()
-    assert model._runtime.last.timer.timing().whole > 2 * 64_000 / 1e6  # there and back
+    assert model._runtime.steps.last.timer.timing().whole > 2 * 64_000 / 1e6  # there and back
 
 
 def test_shares_turn_it_off(sim):

@@ -26,8 +26,8 @@ from balancedp.hardware.memory import free_memory
 from balancedp.hardware.timer import Timer
 from balancedp.parallel import BalancedDataParallel
 from balancedp.reduce import weighted_sum
-from balancedp.scheduler.memory import DeviceBudget
-from balancedp.scheduler.scheduler import Schedule
+from balancedp.scheduler.budget import DeviceBudget
+from balancedp.scheduler.schedule import Schedule
 
 _POINTS = 7  # on a curve, each with half the samples of the next
 _ENOUGH = 3.0  # seconds of timed steps, after which a point needs no more
@@ -49,7 +49,7 @@ class Runner:
     @property
     def schedule(self) -> Schedule:
         """Of the last step."""
-        last = self._model._running().last
+        last = self._model._running().steps.last
         assert last is not None
         return last.schedule
 
@@ -62,7 +62,7 @@ class Runner:
         self._wait()
         seconds = time.perf_counter() - start
         self._model.zero_grad()
-        last = self._model._running().last
+        last = self._model._running().steps.last
         assert last is not None and last.timer is not None
         timing = last.timer.timing()
         return TimedStep(

@@ -1,0 +1,30 @@
+"""This module describes what a module does besides computing its output."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass
+class SideEffects:
+    """These are the side effects that probes and real passes have seen. None is ever forgotten."""
+
+    draws_on_device: bool = False
+    draws_on_host: bool = False  # from a generator that all workers share
+    draws_in_checkpoint: set[str] = field(default_factory=set)  # kinds of device
+    generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
+    written: set[int] = field(default_factory=set)  # positions among the parameters
+    dropout: bool = False  # at a rate above 0, also where it was switched off
+    loss_writes_outside: bool = False  # as a running metric does, or a critic in a closure
+    external: bool = False  # gradients flow to tensors outside the module, loss and arguments
+    collective: bool = False  # it communicates with other processes
+    reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
+
+    def merge(self, other: "SideEffects") -> None:
+        for name, seen in vars(other).items():
+            setattr(self, name, getattr(self, name) | seen)
+
+    def copy(self) -> "SideEffects":
+        duplicate = SideEffects()
+        duplicate.merge(self)
+        return duplicate

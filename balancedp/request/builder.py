@@ -1,0 +1,122 @@
+"""This module turns the arguments of a call into a `Request`, or refuses them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from balancedp.batch.roles import BatchParser
+from balancedp.batch.split import Batch, positional_names
+from balancedp.batch.tree import tensors_in
+from balancedp.comm.peers import PeerCopyChecker
+from balancedp.replica.compiling import refuse_cuda_graphs
+from balancedp.replica.snapshot import ModuleSnapshot
+from balancedp.request.caller import CallerState
+from balancedp.request.request import Goal, Request
+from balancedp.request.scaling import ScaleLoss
+from balancedp.request.settings import Settings
+from balancedp.request.warn import Warn
+
+
+class RequestBuilder:
+    """A builder serves one wrapper, and keeps the module's snapshot while that stays true."""
+
+    def __init__(self, settings: Settings, warn: Warn) -> None:
+        self._settings, self._warn = settings, warn
+        self._parser = BatchParser(len(settings.devices), settings.dim)
+        self._peers = PeerCopyChecker()
+        self._snapshot: ModuleSnapshot | None = None
+        self._snapshot_is_new = False  # it was taken for the latest call
+        self._names: tuple[Any, list[str]] = None, []
+
+    def with_settings(self, settings: Settings) -> "RequestBuilder":
+        """The new builder is for the same devices, and shares what this one knows of them."""
+        other = copy.copy(self)
+        other._settings = settings
+        return other
+
+    def build(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        scale_loss: ScaleLoss | None = None,
+    ) -> Request:
+        settings, goal = self._settings, Goal.OUTPUT
+        if settings.loss_fn is not None and ("target" in kwargs or scale_loss is not None):
+            goal = Goal.LOSS
+        elif scale_loss is not None:
+            goal = Goal.OWN_LOSS
+        snapshot = self._snapshot_of(module, settings.loss_fn if goal is Goal.LOSS else None)
+        self._check_module(snapshot, runs_backward=scale_loss is not None)
+        batch = Batch(args, kwargs, self._positional_names(module), settings.batch_dims)
+        self._find_samples(batch)
+        # The CPU needs no stream, and a meta tensor has none.
+        inputs = {t.device for t in tensors_in(batch.leaves) if t.device.index is not None}
+        used = {*settings.devices, settings.output_device, *inputs}
+        self._peers.prepare(used, self._warn)
+        return Request(settings, snapshot, batch, CallerState(used), goal, scale_loss)
+
+    def end_call(self) -> None:
+        """A module that stashes activations changes in every call, and both sets would stay."""
+        if self._snapshot_is_new and self._snapshot is not None:
+            self.drop_stale_snapshot(self._snapshot.module)
+
+    def drop_stale_snapshot(self, module: nn.Module) -> bool:
+        """The result is true if no snapshot is left."""
+        snapshot = self._snapshot
+        if snapshot is not None and not snapshot.describes(module, snapshot.loss_fn):
+            self._snapshot = None
+        return self._snapshot is None
+
+    def _snapshot_of(self, module: nn.Module, loss_fn: Callable[..., Any] | None) -> ModuleSnapshot:
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.describes(module, loss_fn):
+            snapshot = ModuleSnapshot(module, loss_fn, self._settings.first_device)
+        self._snapshot_is_new = snapshot is not self._snapshot
+        self._snapshot = snapshot if snapshot.lasting else None
+        return snapshot
+
+    def _check_module(self, snapshot: ModuleSnapshot, *, runs_backward: bool) -> None:
+        settings = self._settings
+        several = len(settings.devices) > 1
+        if not settings.in_place:
+            snapshot.check_device()
+        if snapshot.lazy and (several or runs_backward):
+            raise RuntimeError(
+                "the module has lazy parameters, which each replica would initialise differently. "
+                "Run one batch through the bare module first, as in model.module(x)."
+            )
+        if settings.sync_batchnorm and several and snapshot.scripted_batch_norm:
+            raise ValueError(
+                "sync_batchnorm=True cannot reach a BatchNorm layer inside TorchScript. Use the "
+                "module without torch.jit, freeze the layer with eval(), or drop sync_batchnorm."
+            )
+        for compiled in snapshot.compiled if several else ():
+            refuse_cuda_graphs(compiled)
+
+    def _find_samples(self, batch: Batch) -> None:
+        must_split = len(self._settings.devices) > 1 or any(self._settings.max_micro_batch)
+        try:
+            batch.read(self._parser)
+        except ValueError as error:
+            if must_split:
+                raise
+            batch.unreadable = str(error)
+        suspect = batch.suspect() if must_split else None
+        if suspect is not None:
+            name, fix = suspect
+            self._warn(
+                ("suspect", name),
+                f"Argument {name!r} has {batch.size} entries, as many as the batch has samples, "
+                f"but every piece gets all of it. To split it, {fix}; to share it, pass "
+                f"batch_dims={{{name!r}: None}}.",
+            )
+
+    def _positional_names(self, module: nn.Module) -> list[str]:
+        forward = module.forward
+        key = id(getattr(forward, "__func__", forward)), type(module)
+        if self._names[0] != key:
+            self._names = key, positional_names(forward)
+        return self._names[1]

@@ -1,0 +1,48 @@
+"""This module carries the calling thread's state to the workers."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from balancedp.comm.streams import Streams
+from balancedp.hardware.devices import CPU
+
+
+class CallerState:
+    """What torch keeps for each thread, as the calling thread has it."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        devices = {*devices, CPU}
+        self.grad = torch.is_grad_enabled()
+        self.inference = torch.is_inference_mode_enabled()
+        self.streams = Streams(devices)
+        self._kinds = sorted({device.type for device in devices})
+        self.precision = tuple(
+            (kind, torch.get_autocast_dtype(kind))
+            for kind in self._kinds
+            if torch.is_autocast_enabled(kind)
+        )
+
+    @contextlib.contextmanager
+    def entered(self, device: torch.device) -> Iterator[None]:
+        """All but autocast, which must not cover a backward pass."""
+        with (
+            self.streams.entered(device, stay=True),
+            torch.inference_mode(self.inference),
+            torch.set_grad_enabled(self.grad),
+            # A worker's backward then runs on the worker, beside the others'.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def autocast(self, *, enabled: bool = True) -> Iterator[None]:
+        wanted = dict(self.precision) if enabled else {}
+        with contextlib.ExitStack() as stack:
+            for kind in self._kinds:
+                if kind in wanted or torch.is_autocast_enabled(kind):
+                    # The cache is shared by all threads, and keyed by addresses that get reused.
+                    on = kind in wanted
+                    stack.enter_context(torch.autocast(kind, wanted.get(kind), on, False))
+            yield

@@ -1,0 +1,141 @@
+"""This module runs one device's pieces, on that device's worker."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from balancedp.batch.rules import Piece
+from balancedp.batch.tree import map_tensors
+from balancedp.batchnorm.pooling import BatchNormStats
+from balancedp.comm.copies import send
+from balancedp.hardware.memory import is_out_of_memory
+from balancedp.probe.side_effects import SideEffects
+from balancedp.replica.buffers import BufferUpdates
+from balancedp.replica.replica import Replica
+from balancedp.request.request import OutputSpec, Request
+from balancedp.runtime.context import CallContext
+from balancedp.runtime.retry import ReplanError
+from balancedp.runtime.shard import Shard
+from balancedp.scheduler.budget import DeviceBudget
+from balancedp.scheduler.schedule import Schedule
+
+T = TypeVar("T")
+Around = Callable[[Replica], contextlib.AbstractContextManager[Any]]
+
+
+@dataclass
+class WorkerReport:
+    """A report is all that a worker writes. The calling thread reads it once the worker is done."""
+
+    sizes: list[int] = field(default_factory=list)  # of the pieces that succeeded
+    stats: BatchNormStats = field(default_factory=BatchNormStats)
+    updates: BufferUpdates | None = None  # from the batch's first piece only
+    effects: SideEffects | None = None  # that no probe had seen
+    ran_out_of_memory: bool = False
+    shrunk_budget: DeviceBudget | None = None
+    host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
+
+
+def forward_piece(
+    request: Request,
+    spec: OutputSpec,
+    shard: Shard,
+    start: int,
+    size: int,
+    around: Around = contextlib.nullcontext,
+    *,
+    compiled: bool = False,
+) -> tuple[Piece, Replica]:
+    """This is one forward pass of a new replica, from buffers and inputs as the call found them."""
+
+    def own_copy(tensor: Tensor) -> Tensor:
+        return tensor.clone() if tensor.device == shard.device else send(tensor, shard.device)
+
+    leaves = map_tensors(request.batch.piece(shard.leaves, start, size), own_copy)
+    buffers = shard.buffers.to(shard.device, copy=True).unpack()
+    replica = Replica(request.snapshot, shard.params, buffers, compiled=compiled)
+    piece = Piece(shard.device_index, shard.start + start, size, None)
+    try:
+        with around(replica):
+            request.run(spec, replica, leaves, piece)
+    except BaseException:
+        replica.release()
+        raise
+    return piece, replica
+
+
+@dataclass
+class DeviceStep:
+    """A device step is one device's part of a step. It only reads what other threads share."""
+
+    call: CallContext
+    schedule: Schedule
+    shard: Shard
+    report: WorkerReport
+    stop: threading.Event  # another worker has failed
+    compiled: bool
+
+    def each_piece(self, run: Callable[[int, int], T], *, elastic: bool) -> list[T]:
+        """This calls `run(start, size)` over the shard. If `elastic`, pieces shrink to fit."""
+        index, schedule, report = self.shard.device_index, self.schedule, self.report
+        queue, budget = deque(schedule.plan.micro_batches[index]), schedule.budgets[index]
+        results, start, second_chance = [], 0, True
+        while queue and not self.stop.is_set():
+            size = queue[0]
+            try:
+                results.append(run(start, size))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            else:
+                report.sizes.append(queue.popleft())
+                start, second_chance = start + size, True
+                continue
+            # Only here, past the handler, are the failed pass's tensors free.
+            report.ran_out_of_memory = True
+            if size <= budget.granularity.least and second_chance and not schedule.whole_shards:
+                second_chance = False
+                continue
+            budget = self.call.memory.shrunk(self.call.request, index, size, budget)
+            report.shrunk_budget = budget
+            if not (elastic and schedule.whole_shards is None and budget.ceiling):
+                raise ReplanError
+            queue = deque(budget.pieces(self.shard.size - start))
+        return results
+
+    def forward(
+        self, shard: Shard, start: int, size: int, around: Around | None = None
+    ) -> tuple[Piece, Replica, Callable[[], None]]:
+        """This runs one pass. The last result is to be called once the piece can no longer fail."""
+        request, spec, stats = self.call.request, self.schedule.spec, BatchNormStats()
+        snapshot = request.snapshot
+        pooled = snapshot.batch_norm and size < request.batch.size and around is None
+
+        def listen(replica: Replica) -> contextlib.AbstractContextManager[Any]:
+            return stats.listening(replica.modules, snapshot.tracking if pooled else ())
+
+        piece, replica = forward_piece(
+            request, spec, shard, start, size, around or listen, compiled=self.compiled
+        )
+        updates = None
+        if shard.start + start == 0:
+            written = self.call.effects.written
+            updates = BufferUpdates(
+                snapshot, replica, written, stats.layers, with_loss=spec.loss_inside
+            )
+        return piece, replica, partial(self._accept, stats, updates)
+
+    def detached(self, value: Any) -> Any:
+        """The result has no graph, and leaves the device if that has no room for it."""
+        device = None if self.shard.resident else self.call.request.settings.output_device
+        return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
+
+    def _accept(self, stats: BatchNormStats, updates: BufferUpdates | None) -> None:
+        self.report.stats.absorb(stats, self.shard.device)
+        self.report.updates = updates or self.report.updates

@@ -1,0 +1,77 @@
+"""This module runs one step of one process, from top to bottom.
+
+split ──> send ──┬─> compute on device 0 ─┬─> reduce ──> commit
+  ^              ├─> compute on device 1 ─┤      │
+  │              └─> ...                 ─┘      │
+  └──────── RetryLoop, if a failure before the commit has a remedy
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from balancedp.planning.pieces import cut_shard
+from balancedp.runtime.backward import BackwardExecutor
+from balancedp.runtime.context import CallContext
+from balancedp.runtime.direct import DirectExecutor
+from balancedp.runtime.executor import Executor
+from balancedp.runtime.fused import FusedExecutor
+from balancedp.runtime.graph import GraphExecutor
+from balancedp.runtime.record import StepRecord
+from balancedp.runtime.transaction import Phase, Transaction
+from balancedp.scheduler.schedule import Schedule, Strategy
+
+_EXECUTORS: dict[Strategy, Callable[[CallContext, Schedule, Transaction], Executor]] = {
+    Strategy.DIRECT: DirectExecutor,
+    Strategy.GRAPH: GraphExecutor,
+    Strategy.GRAPH_THEN_BACKWARD: BackwardExecutor,
+    Strategy.FUSED: FusedExecutor,
+}
+
+
+def run_step(call: CallContext, transaction: Transaction) -> tuple[Any, StepRecord]:
+    """This is one attempt at a call. If it fails before the commit, it has changed nothing."""
+    with transaction:
+        with transaction.enter(Phase.SPLIT):
+            schedule = call.scheduler.for_process()
+            executor = _EXECUTORS[schedule.strategy](call, schedule, transaction)
+        with transaction.enter(Phase.SEND):
+            executor.send()
+        with transaction.enter(Phase.COMPUTE):
+            pieces = executor.compute()
+        with transaction.enter(Phase.REDUCE):
+            result = executor.reduce(pieces)
+            record = executor.finish()
+            give_warnings(call, record)
+        with transaction.enter(Phase.COMMIT):
+            transaction.commit()
+    call.prober.keep()
+    if schedule.balanced is not None and record.timer is not None and record.typical:
+        call.throughput.expect(*schedule.balanced, record.timer)
+    return result, record
+
+
+def give_warnings(call: CallContext, record: StepRecord) -> None:
+    """Warnings follow the passes, whose own error would say more, and precede any change."""
+    request, schedule = call.request, record.schedule
+    for key, text in schedule.warnings:
+        call.warn(key, text)
+    if request.snapshot.compiled and not record.compiled:
+        call.warn(
+            "compiled",
+            "The module runs without torch.compile in calls that recompute micro-batches "
+            "(use forward_backward), that count the labels of a loss inside the module (move "
+            "it to loss_fn, or pass loss_count) or that synchronise BatchNorm.",
+        )
+    if not request.snapshot.batch_norm:
+        return
+    for device, pieces, budget in zip(
+        request.settings.devices, schedule.plan.micro_batches, schedule.budgets, strict=True
+    ):
+        unforced = cut_shard(sum(pieces), budget.limit, budget.granularity)
+        if len(pieces) > max(1, len(unforced)):
+            call.warn(
+                "batchnorm",
+                f"Memory on {device} makes BatchNorm normalise over {min(pieces)} samples, "
+                f"not its shard's {sum(pieces)}. If that is too few, freeze BatchNorm or use "
+                "GroupNorm; max_micro_batch fixes the size and silences this.",
+            )

@@ -1,0 +1,137 @@
+"""This module says how many samples one device can take in a pass, and why none fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from balancedp.comm.link_rate import LinkRate
+from balancedp.hardware.devices import CPU
+from balancedp.hardware.memory import format_bytes, free_memory
+from balancedp.planning.footprint import UNLIMITED, Footprint
+from balancedp.planning.pieces import cut_shard
+from balancedp.planning.plan import Granularity, Sizes
+from balancedp.request.request import Request
+from balancedp.request.settings import Settings
+
+
+@dataclass(frozen=True)
+class DeviceBudget:
+    """What one device can do in one call."""
+
+    free: float  # bytes; entries for the same device divide them equally
+    fixed: float  # bytes for the weights and buffers, and those that the user reserved
+    spare: float  # bytes that are left free if they can be
+    sums: float  # bytes for the gradients of earlier pieces
+    io_bytes: float  # bytes of one sample's inputs and results
+    footprint: Footprint | None
+    limit: int  # from max_micro_batch
+    ceiling: int  # from a failure; 0 if not even the smallest piece fitted
+    granularity: Granularity
+    failed_size: int = 0  # of the piece whose failure, in this call, set the ceiling
+
+    @property
+    def room(self) -> float:
+        return self.free - self.fixed - self.spare
+
+    @property
+    def least_need(self) -> float:
+        return self.fixed + (self.footprint.need(self.granularity.least) if self.footprint else 0)
+
+    @property
+    def serves(self) -> bool:
+        rough = self.footprint is None or self.footprint.rough
+        return self.ceiling > 0 and (self.fixed if rough else self.least_need) <= self.free
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a piece fits beside the gradients of earlier ones."""
+        return (
+            self.footprint is None
+            or self.footprint.rough
+            or self.least_need + self.sums <= self.free
+        )
+
+    @property
+    def one_pass(self) -> int:
+        """The largest shard that needs no micro-batches."""
+        if self.footprint is None:
+            return self._cap(UNLIMITED)
+        laden = replace(self.footprint, per_sample=self.footprint.per_sample + self.io_bytes)
+        return self._cap(laden.most(self.room))
+
+    def holds_io(self, size: int) -> bool:
+        """Whether a shard's inputs and results stay on the device while its pieces run."""
+        return size <= self.one_pass or size * self.io_bytes <= self.room / 8
+
+    def pieces(self, size: int) -> Sizes:
+        if size <= self.one_pass:
+            return (size,) if size else ()
+        room = self.room - self.sums - (size * self.io_bytes if self.holds_io(size) else 0)
+        most = self.footprint.most(room) if self.footprint else UNLIMITED
+        return cut_shard(size, min(self.one_pass, self._cap(most)), self.granularity)
+
+    def _cap(self, most: int) -> int:
+        return max(self.granularity.least, min(most, self.limit, self.ceiling))
+
+
+def room_for_early_gradients(
+    request: Request, sizes: Sizes, budgets: Sequence[DeviceBudget], rate: LinkRate
+) -> float:
+    """These are the bytes of each device's gradients that may wait on the first for the others."""
+    settings, params = request.settings, request.snapshot.params
+    working = [k for k, size in enumerate(sizes) if size]
+    devices = [settings.devices[k] for k in working]
+    senders = sum(device != settings.first_device for device in devices)
+    if not senders or CPU in (settings.first_device, *devices):
+        return 0
+    grads = params.part(params.trainable).nbytes
+    slack, need = {}, {}
+    for k in {0, *working}:
+        budget = budgets[k]
+        if budget.footprint is None or not rate.worth_streams(grads):
+            return 0
+        need[k] = budget.footprint.need(sizes[k]) + sizes[k] * budget.io_bytes
+        slack[k] = budget.room - need[k] - grads
+    # They arrive as the first device's activations go, so its peak should rise by little.
+    return min(min(slack.values()) / 2, max(grads, need[0] / 2)) / senders
+
+
+def nothing_fits(
+    settings: Settings, budgets: list[DeviceBudget], why: str, sizes: Sizes | None = None
+) -> Exception:
+    """`sizes` are each device's samples, if they must run in one pass."""
+    lines = [why]
+    for device_index, (device, budget) in enumerate(zip(settings.devices, budgets, strict=True)):
+        free, footprint = free_memory(device), budget.footprint
+        samples = max(sizes[device_index] if sizes else 0, budget.granularity.least)
+        need = budget.fixed + (footprint.need(samples) if footprint else 0)
+        if footprint is not None and (need > free or samples <= budget.ceiling):
+            amount = f"about {format_bytes(need)}"
+        elif samples > budget.ceiling:  # it was tried, so the estimate is too low
+            amount = f"more than {format_bytes(max(free, need))}"
+        else:
+            amount = "an unmeasured amount"
+        lines.append(
+            f"  {device}: needed {amount} for a piece of {samples}, and "
+            f"{format_bytes(free)} is free"
+        )
+    lines.append(
+        "Free some memory, lower reserve_memory or multiple_of, or make a sample cheaper with "
+        "autocast, checkpointing or smaller inputs."
+    )
+    return torch.OutOfMemoryError("\n".join(lines))
+
+
+def nothing_fits_beside(request: Request, budgets: list[DeviceBudget]) -> Exception:
+    """For a failure outside the passes, which says nothing against their estimates."""
+    charged = []
+    for device, budget in zip(request.settings.devices, budgets, strict=True):
+        gathers = budget.footprint if device == request.settings.output_device else None
+        held = budget.sums + (2 * request.batch.size * gathers.result if gathers else 0)
+        charged.append(replace(budget, fixed=budget.fixed + held, ceiling=UNLIMITED))
+    why = (
+        "The smallest pieces do not fit beside the inputs, the gradients and the gathered "
+        "outputs. With loss_fn, outputs need not be gathered."
+    )
+    return nothing_fits(request.settings, charged, why)
