@@ -1,5 +1,7 @@
 """The benchmark suite works. Its figures are checked against each other, never for speed."""
 
+import importlib
+import itertools
 import json
 import os
 import statistics
@@ -8,9 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from models.available import library
 
 SUITE = Path(__file__).resolve().parents[1] / "bench" / "suite"
 WORKLOADS = ["resnet", "transformer", "pose", "lora", "tiny"]
+QUICK = {"simulated": ["resnet50", "gpt2"], "CPU": WORKLOADS, "GPU": WORKLOADS}
 ALONE, STOCK, DDP, FIXED = "best device alone", "nn.DataParallel", "DDP", "best fixed split"
 CONTENDERS = [ALONE, STOCK, DDP, FIXED, "one-line swap", "forward_backward"]
 LEFT_OUT = {"5090+3090": [DDP], "cpu": [STOCK], "green": [DDP], "gpus": []}
@@ -56,12 +60,14 @@ def check_race(result):
 def test_a_quick_run_reports_every_workload_and_contender(labels, tmp_path):
     if "CPU" in labels and len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two cores")
+    if "simulated" in labels:
+        library("transformers")
     done = run("--quick", "--output", tmp_path, gpus="GPU" in labels)
     assert done.returncode == 0, done.stderr
     document = json.loads((tmp_path / "results.json").read_text())
     assert document["quick"] and not document["failures"]
     races = [(result["evidence"], result["workload"]) for result in document["results"]]
-    assert races == [(label, workload) for label in labels for workload in WORKLOADS]
+    assert races == [(label, workload) for label in labels for workload in QUICK[label]]
     tables = (tmp_path / "results.md").read_text()
     for result in document["results"]:
         check_race(result)
@@ -69,6 +75,63 @@ def test_a_quick_run_reports_every_workload_and_contender(labels, tmp_path):
         assert title in tables and title in done.stdout
     assert all(tables.count(f"| {name} ") == len(races) for name in CONTENDERS)
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    summary = (tmp_path / "summary.md").read_text().splitlines()[-len(races) :]
+    for result, row in zip(document["results"], summary, strict=True):
+        length = {"gpt2": 512, "transformer": 24, "lora": 32}.get(result["workload"])
+        assert result["sequence_length"] == length
+        batch = f"{result['batch']} x {length} tokens" if length else str(result["batch"])
+        precision = "bfloat16" if result["evidence"] == "simulated" else "float32"
+        assert f"Batches of {batch} in {precision}" in tables
+        cells = [cell.strip() for cell in row.strip("|").split("|")]
+        assert cells[:4] == [result["evidence"], result["rig"], result["workload"], batch]
+        assert cells[-2] == f"{result['contenders']['forward_backward']['share_of_ideal']:.0%}"
+
+
+def test_each_contender_has_exactly_a_cards_memory(tmp_path):
+    """With AdamW, the 1B Llama takes most of a 4090, and more than a 4060 Ti has."""
+    library("transformers")
+    rigs = "--rigs", "4090+3090", "4060ti+3060"
+    done = run("--quick", "--rounds", "1", *rigs, "--workloads", "llama1b", "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    large, small = json.loads((tmp_path / "results.json").read_text())["results"]
+    (together,) = large["took_turns"]
+    assert {ALONE, "forward_backward"} <= set(together)
+    for name in (ALONE, "forward_backward"):
+        assert 18 * 2**30 < large["contenders"][name]["peak_bytes"][0] <= 23 * 2**30
+    statuses = {name: score["status"] for name, score in small["contenders"].items()}
+    assert statuses == dict.fromkeys(CONTENDERS, "out of memory") | {DDP: "not run"}
+    # The ideal has no limit on memory, and follows from the cards' rates.
+    speeds = large["device_speeds"] + small["device_speeds"]
+    assert speeds == sorted(speeds, reverse=True) and speeds[-1] > 0
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """Imports a module of bench/, on a machine with no GPU."""
+    monkeypatch.setattr(sys, "path", [*sys.path, str(SUITE.parent)])
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    return importlib.import_module
+
+
+def test_contenders_take_turns_at_going_first(bench):
+    clock = itertools.count()
+    turns = dict.fromkeys("abc", clock.__next__)
+    assert bench("common.racing").race(turns, 3) == {"a": [0, 5, 6], "b": [1, 4, 7], "c": [2, 3, 8]}
+
+
+def test_the_options_narrow_or_replace_the_default_cases(bench):
+    def cases(rigs=(), workloads=()):
+        chosen = bench("suite.cases").select(rigs, workloads, quick=False)
+        return {f"{name}@{rig.name}" for rig, names in chosen.items() for name in names}
+
+    assert {case.split("@")[0] for case in cases()} == set(bench("suite.cases").WORKLOADS)
+    assert cases(workloads=["lora8b", "tiny"]) == {
+        "lora8b@3090+3060",
+        "lora8b@4060ti+3060",
+        "tiny@cpu",
+    }
+    assert cases(["four"], ["sft", "tiny"]) == {"sft@four", "tiny@four"}
+    assert cases(["four"]) == {f"{name}@four" for name in bench("common.fullscale").WORKLOADS}
 
 
 @pytest.mark.parametrize(
@@ -77,6 +140,7 @@ def test_a_quick_run_reports_every_workload_and_contender(labels, tmp_path):
         (["--workloads", "vgg"], "invalid choice: 'vgg'"),
         (["--rounds", "0"], "at least 1, but is 0"),
         (["--rigs", "green"], "needs 1 or more GPUs, but this machine has 0"),
+        (["--rigs", "cpu", "--workloads", "gpt2"], "the rig 'cpu'"),
         (["--output", __file__], "cannot write to --output"),
     ],
 )

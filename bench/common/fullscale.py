@@ -3,6 +3,7 @@
 They need transformers and peft, which are imported only when a model is built.
 """
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -70,8 +71,14 @@ def _llama(
 def _lora_8b() -> LossOnly:
     import peft
 
-    model = _llama(4096, 14336, 32, 32, 8, 128256, tied=False).model.bfloat16()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)  # in float32 it would not fit on a 24 GB card
+    try:
+        model = _llama(4096, 14336, 32, 32, 8, 128256, tied=False).model.bfloat16()
+    finally:
+        torch.set_default_dtype(default)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # renamed after 5.17
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     adapters = peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"])
     return LossOnly(peft.get_peft_model(model, adapters))
 

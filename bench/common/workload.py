@@ -11,6 +11,8 @@ from torch import nn
 Batch = dict[str, Any]
 Device = torch.device | str
 
+_ADAMW = partial(torch.optim.AdamW, fused=True)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -20,7 +22,7 @@ class Workload:
     draw: Callable[["Workload", int, Device], Batch]  # from the step's number
     samples: int  # in a batch, over all devices
     length: int | None = None  # of a sequence, in tokens; the limit, if lengths vary
-    optimizer: Callable[..., torch.optim.Optimizer] = partial(torch.optim.AdamW, fused=True)
+    optimizer: Callable[..., torch.optim.Optimizer] = _ADAMW
     precision: torch.dtype = torch.bfloat16  # of autocast, which float32 turns off
     padded: bool = False  # to each batch's longest sample, so shapes change from step to step
     # Simulated cards and links run this many times slower than life, so that a small machine

@@ -1,1 +1,1 @@
-"""The benchmark suite. Run it as `python bench/suite`."""
+"""This package is the benchmark suite. Run it as `python bench/suite`."""

@@ -1,3 +1,5 @@
+"""This is the entry point of `python bench/suite`."""
+
 import sys
 from pathlib import Path
 

@@ -1,127 +1,173 @@
-"""The ways to run a training step in this process, and the timing of one turn."""
+"""A contender is one way to run a training step in this process, with a model of its own."""
 
 import contextlib
-import time
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import nn
+from common.racing import time_steps
+from common.workload import Batch, Workload
+from torch import Tensor, nn
 
 from balancedp import BalancedDataParallel
 from suite.machines import Machine
 from suite.results import Turn
-from suite.workloads import Job
-
-
-class Trainee:
-    """A model and its batch on one device. Contenders share it, to leave each other room."""
-
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.device, self.loss = job, device, job.workload.loss
-        self.module, (self.x, self.y) = job.build(device)
-        trainable = [p for p in self.module.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.SGD(trainable, 1e-4)
-        tensors = *self.module.parameters(), *self.module.buffers(), self.x, self.y
-        self.nbytes = sum(tensor.nbytes for tensor in tensors)
 
 
 class Contender:
-    """A model that is called, with the loss computed on its output."""
+    """This is the bare module's step. The subclasses wrap the module, or change the step."""
 
-    def __init__(self, machine: Machine, trainee: Trainee, model: nn.Module) -> None:
-        self.machine, self.trainee, self.model = machine, trainee, model
-        # What other contenders keep on a device is no part of this one's peak.
-        self._held = np.array([trainee.nbytes * (d == trainee.device) for d in machine.pools])
+    def __init__(self, machine: Machine, workload: Workload, index: int = 0) -> None:
+        self.machine, self.workload, self.index = machine, workload, index
+        self.device = machine.devices[index]
+        self._next_batch = 0
+        # These are the bytes that it and the other contenders keep on each device between turns.
+        self._held = self._others = np.zeros(len(machine.pools), int)
+        torch.manual_seed(0)
+        with self._own_memory():
+            module, self._optimizer = workload.build(self.device)
+            self.model = self.wrap(module)
+
+    def warm_up(self, steps: int) -> None:
+        """On batches of their own, so that every contender is timed on the same ones."""
+        self._next_batch = -steps
+        self.turn(steps)
 
     def turn(self, steps: int, lead_in: bool = False) -> Turn:
         machine = self.machine
-        machine.wait()
-        others = self._allocated() - self._held
-        for device in machine.pools:
-            torch.accelerator.reset_peak_memory_stats(device)
-        try:
-            with self.place():
-                self._steps(int(lead_in))
-                before, start = machine.busy_seconds(), time.perf_counter()
-                self._steps(steps)
-                seconds = (time.perf_counter() - start) / steps
-        finally:
-            self.trainee.optimizer.zero_grad()  # after a failure too, since it is shared
-        busy = before and (np.subtract(machine.busy_seconds(), before) / steps).tolist()
-        peaks = np.array([torch.accelerator.max_memory_allocated(d) for d in machine.pools])
-        self._held = self._allocated() - others
-        if lead_in:
-            torch.accelerator.empty_cache()  # other processes take turns at the same cards
-        return Turn(seconds, self.sizes(), (peaks - others).tolist(), busy)
+        with self._own_memory():
+            if lead_in:
+                self._step(self.batch(self._next_batch - 1))
+            batches = [self.batch(self._next_batch + number) for number in range(steps)]
+            before = machine.busy_seconds()
+            seconds = time_steps(lambda: self._step(batches.pop(0)), steps, machine.wait)
+            busy = before and (np.subtract(machine.busy_seconds(), before) / steps).tolist()
+            peaks = [torch.accelerator.max_memory_allocated(d) for d in machine.pools]
+        self._next_batch += steps
+        return Turn(seconds / machine.dilation, self.sizes(), (peaks - self._others).tolist(), busy)
 
-    def _steps(self, count: int) -> None:
-        for _ in range(count):
-            self.gradients()
-            self.trainee.optimizer.step()
-            self.trainee.optimizer.zero_grad()
+    def _step(self, batch: Batch) -> None:
+        """The host reads the loss in each, as a loop that logs it does."""
+        try:
+            loss = self.gradients(batch)
+            self._optimizer.step()
+        finally:
+            self._optimizer.zero_grad()
+        loss.item()
         self.machine.wait()
 
-    def _allocated(self) -> np.ndarray:
-        return np.array([torch.accelerator.memory_allocated(d) for d in self.machine.pools])
+    @contextlib.contextmanager
+    def _own_memory(self) -> Iterator[None]:
+        """What other contenders keep is no part of this one's limit or peak."""
+        self._others = self._allocated() - self._held
+        self.machine.discount(self._others)
+        for device in self.machine.pools:
+            torch.accelerator.reset_peak_memory_stats(device)
+        with self.placement():
+            yield
+        self._count_held()
 
-    def place(self) -> contextlib.AbstractContextManager[object]:
+    def _count_held(self) -> None:
+        if self.machine.pools:
+            gc.collect()  # or the next contender would be credited with this one's garbage
+        self.machine.release_cache()
+        self._held = self._allocated() - self._others
+
+    def _allocated(self) -> np.ndarray:
+        return np.array([torch.accelerator.memory_allocated(d) for d in self.machine.pools], int)
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return module
+
+    def placement(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def gradients(self) -> None:
-        self.trainee.loss(self.model(self.trainee.x), self.trainee.y).backward()
+    def batch(self, number: int) -> Batch:
+        return self.workload.batch(number, self.device)
+
+    def gradients(self, batch: Batch, weight: float | None = None) -> Tensor:
+        with self.workload.autocast(self.device):
+            loss = self.model(**batch).mean()  # stock returns one for each device
+        (loss if weight is None else loss * weight).backward()
+        return loss
 
     def sizes(self) -> list[int]:
-        count = len(self.machine.devices)
-        return [self.trainee.job.batch // count] * count
+        indices = range(len(self.machine.devices))
+        return [self.workload.samples * (index == self.index) for index in indices]
 
 
 class Alone(Contender):
-    """The bare module. Where the batch does not fit, it accumulates gradients as a user would."""
+    """This is one device. Where the batch does not fit, it accumulates as a user would."""
 
-    def __init__(self, machine: Machine, trainee: Trainee, place: int) -> None:
-        super().__init__(machine, trainee, trainee.module)
-        self._place, self._piece = place, trainee.job.batch
+    _passes = 1
 
-    def warm_up(self) -> None:
+    def turn(self, steps: int, lead_in: bool = False) -> Turn:
         while True:
             try:
-                self.turn(1)
-                return
+                return super().turn(steps, lead_in)
             except torch.OutOfMemoryError:
-                if self._piece <= 2:
+                if self._passes == self.workload.samples:
                     raise
-                self._piece = -(-self._piece // 2)
+                self._passes = min(2 * self._passes, self.workload.samples)
+            self.machine.collect()  # only now has the traceback let go of the failed step
+            self._count_held()
 
-    def place(self) -> contextlib.AbstractContextManager[object]:
-        return self.machine.alone_on(self._place)
+    def placement(self) -> contextlib.AbstractContextManager[object]:
+        return self.machine.alone_on(self.index)
 
-    def gradients(self) -> None:
-        own = self.trainee
-        if self._piece == len(own.x):
-            return super().gradients()
-        for x, y in zip(own.x.split(self._piece), own.y.split(self._piece), strict=True):
-            (own.loss(self.model(x), y) * (len(x) / len(own.x))).backward()
+    def gradients(self, batch: Batch, weight: float | None = None) -> Tensor:
+        if self._passes == 1:
+            return super().gradients(batch)
+        for number in range(self._passes):
+            loss = super().gradients(shard(batch, number, self._passes), 1 / self._passes)
+        return loss
+
+
+class Stock(Contender):
+    """This is nn.DataParallel."""
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return self.machine.stock(module)
 
     def sizes(self) -> list[int]:
-        places = range(len(self.machine.devices))
-        return [self.trainee.job.batch * (place == self._place) for place in places]
+        sizes = [
+            len(c) for c in torch.arange(self.workload.samples).chunk(len(self.machine.devices))
+        ]
+        return sizes + [0] * (len(self.machine.devices) - len(sizes))
 
 
 class Swap(Contender):
-    def __init__(self, machine: Machine, trainee: Trainee, **options: object) -> None:
-        model = BalancedDataParallel(trainee.module, machine.devices, **options)
-        super().__init__(machine, trainee, model)
+    """This is BalancedDataParallel in a loop that was written for stock."""
+
+    def __init__(
+        self, machine: Machine, workload: Workload, shares: Sequence[int] | None = None
+    ) -> None:
+        self._shares = shares
+        super().__init__(machine, workload)
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return BalancedDataParallel(module, self.machine.devices, shares=self._shares)
+
+    def turn(self, steps: int, lead_in: bool = False) -> Turn:
+        with self.machine.sending_weights(self.model, self.sizes):
+            return super().turn(steps, lead_in)
 
     def sizes(self) -> list[int]:
         return list(self.model.plan.sizes)
 
 
 class Fused(Swap):
-    def __init__(
-        self, machine: Machine, trainee: Trainee, shares: Sequence[int] | None = None
-    ) -> None:
-        super().__init__(machine, trainee, loss_fn=trainee.loss, shares=shares)
+    """This is BalancedDataParallel.forward_backward."""
 
-    def gradients(self) -> None:
-        self.model.forward_backward(self.trainee.x, target=self.trainee.y)
+    def gradients(self, batch: Batch, weight: float | None = None) -> Tensor:
+        with self.workload.autocast(self.device):
+            return self.model.forward_backward(**batch)
+
+
+def shard(batch: Batch, index: int, count: int) -> Batch:
+    """One of `count` parts, as nearly equal as can be."""
+    return {
+        name: value.tensor_split(count)[index] if isinstance(value, Tensor) else value
+        for name, value in batch.items()
+    }

@@ -1,4 +1,4 @@
-"""Divides one GPU's multiprocessors between two green contexts.
+"""This module divides one GPU's multiprocessors between two green contexts.
 
 Each torch.cuda.GreenContext takes its share from the whole card, so two of them may overlap. These
 are the driver calls that it makes, but the second context gets what the first one leaves.

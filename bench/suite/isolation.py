@@ -1,33 +1,34 @@
-"""Runs each rig in a process of its own, since the simulator cannot be uninstalled."""
+"""Each rig runs in a process of its own, since the simulator cannot be uninstalled."""
 
 import contextlib
-import gc
 import multiprocessing
 import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
+from common import cards
+
+from suite.cases import Case
 from suite.machines import Machine, all_gpus, contended_processor
-from suite.race import Effort, Race
+from suite.race import Race
 from suite.ranks import Ranks
 from suite.results import Result
 from suite.rigs import Kind, Rig, UnavailableError
-from suite.workloads import Workload
 
 
-def race_on(rig: Rig, workloads: Sequence[Workload], effort: Effort) -> Iterator[Result]:
+def race_on(rig: Rig, cases: Sequence[Case]) -> Iterator[Result]:
     """Each result as it comes. Raises UnavailableError if the rig does not finish."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_run, args=(rig, workloads, effort, theirs))
+    process = context.Process(target=_run, args=(rig, cases, theirs))
     process.start()
     theirs.close()
     try:
-        for workload in workloads:
+        for case in cases:
             try:
                 answer = ours.recv()
             except EOFError:
-                raise UnavailableError(f"its process failed during {workload.name}") from None
+                raise UnavailableError(f"its process failed during {case.name}") from None
             if isinstance(answer, UnavailableError):
                 raise answer
             yield answer
@@ -36,13 +37,13 @@ def race_on(rig: Rig, workloads: Sequence[Workload], effort: Effort) -> Iterator
         process.kill()
 
 
-def _run(rig: Rig, workloads: Sequence[Workload], effort: Effort, pipe: Connection) -> None:
+def _run(rig: Rig, cases: Sequence[Case], pipe: Connection) -> None:
     warnings.filterwarnings("ignore", r"\s*There is an imbalance between your GPUs")  # the point
+    warnings.filterwarnings("ignore", "Was asked to gather along dimension 0")  # stock's losses
     try:
         with _machine(rig) as machine, contextlib.closing(Ranks(machine)) as ranks:
-            for workload in workloads:
-                pipe.send(Race(rig, machine, ranks, workload, effort).run())
-                gc.collect()
+            for case in cases:
+                pipe.send(Race(rig, machine, ranks, case).run())
     except UnavailableError as error:
         pipe.send(error)
     except KeyboardInterrupt:
@@ -54,7 +55,7 @@ def _machine(rig: Rig) -> contextlib.AbstractContextManager[Machine]:
     if rig.kind is Kind.SIMULATED:
         from suite.simulation import Simulation
 
-        return contextlib.nullcontext(Simulation(rig.cards))
+        return contextlib.nullcontext(Simulation(cards.RIGS[rig.name]))
     if rig.kind is Kind.GREEN:
         from suite.green import green_streams
         from suite.partition import Partition

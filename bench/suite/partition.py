@@ -1,4 +1,4 @@
-"""Makes each stream of one card a device of its own, for stock and for the wrapper alike.
+"""A partition makes each stream of one card a device, for stock and for the wrapper alike.
 
 Both would run device_ids=[0, 0] on the caller's stream. Forward hooks cannot mend that: the loss,
 the gradients' sums and the wrapper's timers would stay on the shared stream, so each part would
@@ -23,6 +23,8 @@ _thread = threading.local()
 
 
 class Partition(Machine):
+    """This machine is one card, with a stream for each of its parts."""
+
     no_ddp = "processes on one GPU take turns at it, so it is no fair baseline"
 
     def __init__(self, streams: Sequence[torch.Stream], names: Sequence[str]) -> None:

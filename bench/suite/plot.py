@@ -1,4 +1,4 @@
-"""Every race in one picture: a panel for each rig, and a bar for each contender."""
+"""The plot shows every race: a panel for each rig, and a bar for each contender."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,6 +40,7 @@ def _panel(axes: Axes, results: Sequence[Result]) -> None:
                 axes.text(x, 0.03, score.status, rotation=90, ha="center", color=_COLOURS[name])
                 continue
             shares = [result.batch / own / sum(result.device_speeds) for own in score.seconds]
+            shares = [share] if result.padded else shares  # its rounds differ in their batches
             top = max(top, *shares)
             axes.bar(x, share, 0.9 * _WIDTH, color=_COLOURS[name])
             axes.vlines(x, min(shares), max(shares), color="black", linewidth=1)
@@ -47,7 +48,7 @@ def _panel(axes: Axes, results: Sequence[Result]) -> None:
                 axes.text(x, max(shares) + 0.02, f"{score.over_stock:.2f}", ha="center", size=8)
     axes.axhline(1, color="grey", linestyle=":", linewidth=1)
     axes.set_title(f"{results[0].label} (stock is {results[0].stock})", loc="left", size=11)
-    axes.set_xticks(range(len(results)), [result.workload for result in results])
+    axes.set_xticks(range(len(results)), [f"{r.workload}\n{r.batch_label}" for r in results])
     axes.set(xlim=(-0.5, len(results) - 0.5), ylim=(0, top + 0.12))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,16 +1,16 @@
-"""One workload on one rig: each device's own speed, the sweep, then the contenders in turns."""
+"""A race is one case: each device's own speed, the sweep, then the contenders in turns."""
 
-import gc
-import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from common.racing import race
 
-from suite.contenders import Alone, Contender, Fused, Swap, Trainee
+from suite.cases import Case
+from suite.contenders import Alone, Contender, Fused, Stock, Swap
 from suite.machines import Machine
 from suite.ranks import Ranks
 from suite.results import (
@@ -28,67 +28,70 @@ from suite.results import (
     Turn,
 )
 from suite.rigs import Kind, Rig, UnavailableError
-from suite.workloads import Job, Workload
 
-_SETTLING = 10  # untimed steps, in which the wrapper balances and probes the module
-_QUICK_SAMPLES = 4  # for each device
 _TILT = 1.15  # how far the sweep strays from the devices' speeds
-_CLOSE = 1.1  # a split within this factor of the best is timed again
-
-
-@dataclass(frozen=True)
-class Effort:
-    rounds: int
-    quick: bool
 
 
 class Race:
-    def __init__(
-        self, rig: Rig, machine: Machine, ranks: Ranks, workload: Workload, effort: Effort
-    ) -> None:
-        self._machine, self._ranks, self._effort = machine, ranks, effort
-        self._exact = rig.kind is Kind.SIMULATED  # device times repeat, and nothing warms up
-        size = machine.size_of(workload, effort.quick)
-        samples = _QUICK_SAMPLES if effort.quick else size.samples
-        self._job = Job(workload, size, samples * len(machine.devices))
-        self._trainees: dict[torch.device, Trainee] = {}
+    """A race fills in one result. A contender that cannot run gets a status, and the rest go on."""
+
+    def __init__(self, rig: Rig, machine: Machine, ranks: Ranks, case: Case) -> None:
+        self._machine, self._ranks, self._case, self._effort = machine, ranks, case, case.effort
+        self._simulated = rig.kind is Kind.SIMULATED
+        self._workload = workload = case.workload(len(machine.devices))
+        self._entered: dict[str, Contender | Ranks] = {}
+        machine.prepare(workload)
         self._result = Result(
             rig=rig.name,
             evidence=rig.evidence,
             devices=machine.names,
-            workload=workload.name,
-            batch=self._job.batch,
-            device_speeds=[],
+            workload=case.name,
+            batch=workload.samples,
+            sequence_length=workload.length,
+            padded=workload.padded,
+            precision=str(workload.precision).removeprefix("torch."),
+            dilation=machine.dilation,
+            warm_up=case.effort.warm_up,
+            rounds=case.effort.rounds,
             stock=DDP if rig.kind is Kind.CPU else STOCK,
-            idle_is="measured" if self._exact else "estimated",
-            sweep=[],
-            scaling=machine.prepare(self._job, effort.quick),
-            contenders={},
+            idle_is="measured" if self._simulated else "estimated",
         )
 
     def run(self) -> Result:
-        result, entered = self._result, {}
-        result.device_speeds = [self._speed(place) for place in range(len(result.devices))]
+        result, turns = self._result, {}
+        for index in range(len(result.devices)):
+            result.device_speeds.append(self._speed(index))
+            self._machine.collect()
         best = int(np.argmax(result.device_speeds))
-        kept = self._machine.devices[0], self._machine.devices[best]
-        self._trainees = {d: own for d, own in self._trainees.items() if d in kept}
         for name in CONTENDERS:
             with self._excusing(name):
-                entered[name] = self._enter(name, best)
-            gc.collect()  # so that no later contender is credited with the memory
-        turns: dict[str, list[Turn]] = {name: [] for name in entered}
-        for index in range(self._effort.rounds):
-            for name in list(turns)[:: -1 if index % 2 else 1]:
-                with self._excusing(name):
-                    turns[name].append(self._turn(entered[name]))
-                if name in result.contenders:
-                    del turns[name], entered[name]
-                    gc.collect()
-        if ALONE in turns:  # timed beside the others, so this is the better figure
-            seconds = statistics.median(turn.seconds for turn in turns[ALONE])
-            result.device_speeds[best] = result.batch / seconds
+                self._entered[name] = self._enter(name, best)
+            self._machine.collect()
+            if self._machine.crowded():
+                turns |= self._take_turns()
+        turns |= self._take_turns()
+        if ALONE in turns and not self._simulated:  # timed beside the others, so a better figure
+            result.device_speeds[best] = result.batch / result.step_seconds(turns[ALONE])
         result.add(turns)
         return result
+
+    def _take_turns(self) -> dict[str, list[Turn]]:
+        """Races the contenders that have entered, then frees their memory."""
+        names, failed = list(self._entered), self._result.contenders
+
+        def turn(name: str) -> Turn | None:
+            if name not in failed:
+                with self._excusing(name):
+                    return self._turn(self._entered[name])
+                self._machine.collect()
+            return None
+
+        turns = race({name: partial(turn, name) for name in names}, self._effort.rounds)
+        self._result.took_turns += [names] if names else []
+        self._entered.clear()
+        self._ranks.unload()
+        self._machine.collect()
+        return {name: own for name, own in turns.items() if name not in failed}
 
     @contextmanager
     def _excusing(self, name: str) -> Iterator[None]:
@@ -97,69 +100,61 @@ class Race:
         except UnavailableError as error:
             self._result.contenders[name] = Score(NOT_RUN, str(error))
         except torch.OutOfMemoryError as error:
-            self._result.contenders[name] = Score(OUT_OF_MEMORY, str(error).partition("\n")[0])
+            # The rest gives a capacity that includes what other contenders keep.
+            reason = ". ".join(str(error).partition("\n")[0].split(". ")[:2])
+            self._result.contenders[name] = Score(OUT_OF_MEMORY, reason)
 
     def _enter(self, name: str, best: int) -> Contender | Ranks:
         """A contender that has warmed up."""
-        if name == ALONE:
-            return self._alone(best)
-        machine, home = self._machine, self._trainee(0)
+        machine, workload = self._machine, self._workload
         if name == DDP and machine.no_ddp:
             raise UnavailableError(machine.no_ddp)
-        makers: dict[str, Callable[[], Contender | Ranks]] = {
-            STOCK: lambda: Contender(machine, home, machine.stock(home.module)),
-            DDP: lambda: self._ranks.load(self._job),
-            FIXED: lambda: Fused(machine, home, self._sweep()),
-            SWAP: lambda: Swap(machine, home),
-            FUSED: lambda: Fused(machine, home),
-        }
-        contender = makers[name]()
-        settles = name in (FIXED, SWAP, FUSED) and not self._effort.quick
-        contender.turn(_SETTLING if settles else 1 if name == STOCK else 2, machine.lead_in)
+        contender = {
+            ALONE: lambda: Alone(machine, workload, best),
+            STOCK: lambda: Stock(machine, workload),
+            DDP: lambda: self._ranks.load(self._case),
+            FIXED: lambda: Fused(machine, workload, self._sweep()),
+            SWAP: lambda: Swap(machine, workload),
+            FUSED: lambda: Fused(machine, workload),
+        }[name]()
+        # DDP rebuilds its buckets in its second step.
+        contender.warm_up({ALONE: 1, STOCK: 1, DDP: 2}.get(name, self._effort.warm_up))
         return contender
-
-    def _trainee(self, place: int) -> Trainee:
-        device = self._machine.devices[place]
-        if device not in self._trainees:
-            self._trainees[device] = Trainee(self._job, device)
-        return self._trainees[device]
 
     def _turn(self, contender: Contender | Ranks) -> Turn:
         steps = 1 if self._effort.quick else self._machine.steps_in_turn
         return contender.turn(steps, self._machine.lead_in)
 
-    def _alone(self, place: int) -> Alone:
-        alone = Alone(self._machine, self._trainee(place), place)
-        alone.warm_up()
-        return alone
+    def _solo_turns(self, contender: Contender, warm_up: int, rounds: int) -> list[Turn]:
+        """The turns of one contender. Where batches differ, they are those of the race."""
+        contender.warm_up(warm_up)
+        rounds = self._effort.rounds if self._workload.padded else rounds
+        return [self._turn(contender) for _ in range(rounds)]
 
-    def _speed(self, place: int) -> float:
-        """From the best turn: a stall would lower the ideal, and so flatter every contender."""
-        with suppress(torch.OutOfMemoryError):
-            if self._exact and not self._job.workload.launch_bound:
-                alone, repeats = Alone(self._machine, self._trainee(place), place), 1
-            else:
-                alone, repeats = self._alone(place), 1 if self._effort.quick else 3
-            return self._job.batch / min(self._turn(alone).seconds for _ in range(repeats))
+    def _best(self, seconds: Sequence[float]) -> float:
+        return (statistics.mean if self._workload.padded else min)(seconds)
+
+    def _speed(self, index: int) -> float:
+        """From the card's own clock or the best turn: a stall would flatter every contender."""
+        rounds = 1 if self._simulated or self._effort.quick else 3
+        with suppress(torch.OutOfMemoryError), self._machine.ideal():
+            turns = self._solo_turns(Alone(self._machine, self._workload, index), 1, rounds)
+            seconds = [t.busy_seconds[index] if t.busy_seconds else t.seconds for t in turns]
+            return self._result.batch / self._best(seconds)
         return 0.0
 
     def _sweep(self) -> list[int]:
-        found, splits = self._result.sweep, _splits(self._result.device_speeds, self._job.batch)
-        for sizes in splits[: 2 if self._effort.quick else None]:
+        if not self._effort.splits:
+            raise UnavailableError("its sweep is slow on this workload, so it needs --sweep")
+        result, steps = self._result, 1 if self._effort.quick else 2
+        for sizes in _splits(result.device_speeds, result.batch)[: self._effort.splits]:
             with suppress(torch.OutOfMemoryError):
-                found.append((sizes, self._time_split(sizes)))
-        if not found:
+                turns = self._solo_turns(Fused(self._machine, self._workload, sizes), steps, steps)
+                result.sweep.append((sizes, self._best([turn.seconds for turn in turns])))
+            self._machine.collect()
+        if not result.sweep:
             raise torch.OutOfMemoryError("no split fits")
-        return min(found, key=lambda entry: entry[1])[0]
-
-    def _time_split(self, sizes: list[int]) -> float:
-        contender = Fused(self._machine, self._trainee(0), sizes)
-        contender.turn(1 if self._effort.quick else 2)  # the first calls probe the module
-        seconds = self._turn(contender).seconds
-        best = min((own for _, own in self._result.sweep), default=math.inf)
-        if seconds < _CLOSE * best and not (self._effort.quick or self._exact):
-            seconds = min(seconds, self._turn(contender).seconds)
-        return seconds
+        return min(result.sweep, key=lambda entry: entry[1])[0]
 
 
 def _splits(speeds: Sequence[float], batch: int) -> list[list[int]]:

@@ -1,39 +1,49 @@
-"""Stock DDP, in a process for each device. They sleep while another contender has its turn."""
+"""Stock DDP runs in a process for each device. They sleep while others have their turns."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from common.workload import Batch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from suite.contenders import Contender, Trainee
+from suite.cases import Case
+from suite.contenders import Contender, shard
 from suite.machines import Machine
 from suite.results import Turn
-from suite.workloads import Job
 
 
 class Ranks:
+    """The ranks are one contender, which this process drives through pipes."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._pipes: list[Connection] = []
         self._processes: list[BaseProcess] = []
 
-    def load(self, job: Job) -> "Ranks":
+    def load(self, case: Case) -> "Ranks":
         if not self._processes:
             self._start()
-        self._ask(replace(job, batch=job.batch // len(self._pipes)))
+        self._ask("load", case)
         return self
 
+    def unload(self) -> None:
+        self._ask("load", None)
+
+    def warm_up(self, steps: int) -> None:
+        self._ask("warm_up", steps)
+
     def turn(self, steps: int, lead_in: bool = False) -> Turn:
-        turns = self._ask((steps, lead_in))
+        turns = self._ask("turn", steps, lead_in)
         return Turn(
             seconds=max(turn.seconds for turn in turns),
             sizes=[size for turn in turns for size in turn.sizes],
@@ -60,7 +70,7 @@ class Ranks:
             self._pipes.append(ours)
             self._processes.append(process)
 
-    def _ask(self, request: Job | tuple[int, bool]) -> list[Any]:
+    def _ask(self, *request: Any) -> list[Any]:
         answers = {}
         try:
             for pipe in self._pipes:
@@ -74,6 +84,20 @@ class Ranks:
             self.close()
             raise
         return [answers[pipe] for pipe in self._pipes]
+
+
+class _Rank(Contender):
+    """A rank trains on its part of each batch."""
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return DistributedDataParallel(module)
+
+    def batch(self, number: int) -> Batch:
+        own = shard(super().batch(number), dist.get_rank(), dist.get_world_size())
+        return {k: v.clone() if isinstance(v, Tensor) else v for k, v in own.items()}
+
+    def sizes(self) -> list[int]:
+        return [len(range(dist.get_rank(), self.workload.samples, dist.get_world_size()))]
 
 
 def _serve(
@@ -91,26 +115,19 @@ def _serve(
     machine, contender = Machine([device], [str(device)]), None
     while True:
         try:
-            request = pipe.recv()
+            method, *arguments = pipe.recv()
         except EOFError:
             return
         try:
-            if isinstance(request, Job):
-                contender = None  # makes room for the next model
-                contender = _stock_ddp(machine, request)
+            if method == "load":
+                contender = None
+                gc.collect()
+                machine.release_cache()
+                if case := arguments[0]:
+                    contender = _Rank(machine, case.workload(len(devices)))
                 pipe.send(None)
             else:
                 dist.barrier()
-                pipe.send(contender.turn(*request))
+                pipe.send(getattr(contender, method)(*arguments))
         except torch.OutOfMemoryError as error:
             pipe.send(torch.OutOfMemoryError(str(error)))
-
-
-def _stock_ddp(machine: Machine, job: Job) -> Contender:
-    trainee = Trainee(job, machine.devices[0])
-    before = sum(map(torch.accelerator.memory_allocated, machine.pools))
-    model = DistributedDataParallel(trainee.module)
-    trainee.nbytes += (
-        sum(map(torch.accelerator.memory_allocated, machine.pools)) - before
-    )  # buckets
-    return Contender(machine, trainee, model)

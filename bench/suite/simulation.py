@@ -1,96 +1,77 @@
-"""Simulated cards, scaled to each workload by one rule.
+"""A simulation is a rig of simgpu's cards at full scale, none of which has peer access."""
 
-Slowdown: the cards keep their published ratios, and an ideal step lasts IDEAL_SECONDS, so that the
-host stays ahead. The launch-bound workload is not slowed: its fastest card takes 2 µs a kernel.
-
-Links: one copy of the weights takes the same share of an ideal step as it would at full size. There
-the copy crosses the card's PCIe link, and the step is its counted arithmetic at FLOPS_OF_3090 times
-the cards' speeds.
-"""
-
-import sys
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
+from common.cards import Card
+from common.simulator import simgpu
+from common.workload import Workload
+from torch import nn
 
 from suite.machines import Machine
-from suite.rigs import Card
-from suite.workloads import Job, Size, Workload
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
-import simgpu
-
-IDEAL_SECONDS, QUICK_SECONDS = 0.15, 0.01
-FLOPS_OF_3090 = 25e12  # assumed: about 1,000 ResNet-50 images a second in mixed precision
+_UNLIMITED = 2**50  # bytes
+_NO_WAIT = 1e-3  # a dilation at which the cards are always ahead of the host
 
 
 class Simulation(Machine):
+    """The cards and links run `dilation` times slower than life, and times are divided by that."""
+
     steps_in_turn, lead_in = 1, False
     no_ddp = "the simulator's collectives block, so it is no fair baseline"
 
     def __init__(self, cards: Sequence[Card]) -> None:
         simgpu.install(len(cards))
-        simgpu.repeatable_time(True)
+        simgpu.full_scale(True)
         simgpu.enable_stock_data_parallel()
-        self._cards = cards
+        self._cards, self._limited = cards, True
         devices = [torch.device("sim", index) for index in range(len(cards))]
         super().__init__(devices, [card.name for card in cards])
 
-    def size_of(self, workload: Workload, quick: bool) -> Size:
-        return workload.simulated
+    def prepare(self, workload: Workload) -> None:
+        self._dilate(workload.dilation)
 
-    def prepare(self, job: Job, quick: bool) -> dict[str, float]:
-        simgpu.reset()
-        simgpu.configure(0, slowdown=1)
-        module, (x, y) = job.build(self.devices[0])
-        output = module(x)
-        job.workload.loss(output, y).backward()
-        unslowed, weights = simgpu.stats(0).busy_seconds, _bytes(module.parameters())
-
-        speeds = [card.speed for card in self._cards]
-        if job.workload.launch_bound:
-            ideal = unslowed * max(speeds) / sum(speeds)
-        else:
-            ideal = QUICK_SECONDS if quick else IDEAL_SECONDS
-        flops, full_weights, full_data = _full_size(job.workload, len(speeds))
-        full_ideal = flops / (FLOPS_OF_3090 * sum(speeds))
-        if job.workload.launch_bound:
-            full_ideal = ideal  # it is at full size, and arithmetic is not what takes its time
+    def _dilate(self, dilation: float) -> None:
+        self.dilation = dilation
         for index, card in enumerate(self._cards):
             simgpu.configure(
                 index,
-                slowdown=ideal * sum(speeds) / (card.speed * unslowed),
-                link_bytes_per_s=card.link * (weights / full_weights) * (full_ideal / ideal),
-                memory=card.gigabytes << 30,
                 name=card.name,
+                slowdown=dilation,
+                rates=simgpu.Rates(card.half_flops, card.single_flops, card.bandwidth),
+                link_bytes_per_s=card.link / dilation,
+                peer_access=False,
             )
-        slowest_link = min(card.link for card in self._cards)
-        return {
-            "fastest_slowdown": ideal * sum(speeds) / (max(speeds) * unslowed),
-            "weight_copy_over_ideal_step": full_weights / slowest_link / full_ideal,
-            "data_over_weights": _bytes([x, y, output]) / weights,
-            "data_over_weights_at_full_size": full_data / full_weights,
-        }
+
+    @contextlib.contextmanager
+    def ideal(self) -> Iterator[None]:
+        dilation, self._limited = self.dilation, False
+        self._dilate(_NO_WAIT)
+        try:
+            yield
+        finally:
+            self._limited = True
+            self._dilate(dilation)
+
+    def discount(self, others: Sequence[int]) -> None:
+        """Each contender has exactly a card's memory, whatever the others keep on it."""
+        for index, (card, kept) in enumerate(zip(self._cards, others, strict=True)):
+            memory = card.gigabytes * 2**30 + kept if self._limited else _UNLIMITED
+            simgpu.configure(index, memory=memory)
+
+    def crowded(self) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def sending_weights(self, model: nn.Module, sizes: Callable[[], list[int]]) -> Iterator[None]:
+        """Hollow weights never change, so a wrapper that sent only changes would seem too fast."""
+        before = [simgpu.stats(device.index).bytes_in for device in self.devices]
+        yield
+        trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        for index, size in enumerate(sizes()):
+            if index and size and simgpu.stats(index).bytes_in - before[index] < trained / 5:
+                raise RuntimeError(f"sim:{index} ran a step without receiving the new weights")
 
     def busy_seconds(self) -> list[float]:
-        return [simgpu.stats(device.index).busy_seconds for device in self.devices]
-
-
-def _full_size(workload: Workload, devices: int) -> tuple[int, int, int]:
-    """A step's arithmetic, the weights' bytes, and those of the batch and its output."""
-    with torch.device("meta"):
-        module, (x, y) = (
-            workload.full.network(),
-            workload.full.draw(workload.full.samples * devices),
-        )
-    with FlopCounterMode(display=False) as counter:
-        output = module(x)
-        output.sum().backward()
-    return counter.get_total_flops(), _bytes(module.parameters()), _bytes([x, y, output])
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+        return [simgpu.stats(device.index).busy_seconds / self.dilation for device in self.devices]

@@ -1,4 +1,4 @@
-"""The workloads' networks, with random weights."""
+"""These small networks have random weights, and compute real values quickly on a CPU."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(output.flatten(0, -2), target.flatten())
+
+
 def _normed(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
 
 class Bottleneck(nn.Module):
+    """This is ResNet-50's residual block."""
+
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
@@ -27,10 +33,9 @@ class Bottleneck(nn.Module):
         return F.relu(self.body(x) + self.skip(x), inplace=True)
 
 
-def _backbone(width: int, depths: Sequence[int], zoom: int) -> tuple[list[nn.Module], int]:
-    """The layers and their last width. `zoom` adds work without adding bytes to the input."""
-    stem: list[nn.Module] = [_normed(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    layers = stem if zoom == 1 else [_normed(3, width, 3), nn.Upsample(scale_factor=zoom)]
+def _backbone(width: int, depths: Sequence[int]) -> tuple[list[nn.Module], int]:
+    """The layers and their last width."""
+    layers = [_normed(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     channels = width
     for stage, depth in enumerate(depths):
         for index in range(depth):
@@ -39,24 +44,26 @@ def _backbone(width: int, depths: Sequence[int], zoom: int) -> tuple[list[nn.Mod
     return layers, channels
 
 
-def resnet(width: int, depths: Sequence[int], classes: int, zoom: int = 1) -> nn.Module:
-    layers, channels = _backbone(width, depths, zoom)
+def resnet(width: int, depths: Sequence[int], classes: int) -> nn.Module:
+    layers, channels = _backbone(width, depths)
     return nn.Sequential(
         *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
     )
 
 
-def pose(width: int, depths: Sequence[int], joints: int, zoom: int = 1) -> nn.Module:
+def pose(width: int, depths: Sequence[int], joints: int) -> nn.Module:
     """A ResNet, then transposed convolutions back up to a heatmap for each joint."""
-    layers, channels = _backbone(width, depths, zoom)
+    layers, channels = _backbone(width, depths)
     for _ in depths[1:]:
         layers.append(nn.ConvTranspose2d(channels, 4 * width, 4, 2, 1, bias=False))
         channels = 4 * width
         layers += [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Conv2d(channels, joints, 1, zoom))
+    return nn.Sequential(*layers, nn.Conv2d(channels, joints, 1))
 
 
 class Block(nn.Module):
+    """A block is causal self-attention and an MLP, each after a LayerNorm."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = max(1, width // 64)
@@ -75,7 +82,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A decoder that gives `classes` logits at each of its last `predicted` positions."""
+    """This decoder gives `classes` logits at each of its last `predicted` positions."""
 
     def __init__(
         self, width: int, depth: int, vocabulary: int, length: int, classes: int, predicted: int
@@ -93,6 +100,8 @@ class Transformer(nn.Module):
 
 
 class Adapted(nn.Module):
+    """This is a layer with a low-rank adapter beside it."""
+
     def __init__(self, base: nn.Module, width: int, rank: int) -> None:
         super().__init__()
         self.base = base
