@@ -1,4 +1,4 @@
-"""Times BalancedDistributedDataParallel against stock DDP, on two gloo ranks with a core each.
+"""This script times the distributed wrapper against stock DDP, on two gloo ranks with a core each.
 
     python bench/distributed.py [loaded] [equal] [adapts] [planning] [sampler]
 
@@ -13,7 +13,6 @@ The contenders take turns, a few steps at a time, and each ratio is the median o
 one run. Use a quiet machine. The exit status is 1 if a target is missed.
 """
 
-import argparse
 import copy
 import itertools
 import os
@@ -22,15 +21,16 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.sharedctypes import Synchronized
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from balancedp.distributed.splits import Splits
-from torch import Tensor, nn
+from common.models import cross_entropy
+from common.racing import Step, median_ratio, race_steps
+from common.script import Findings, parse_parts, show
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -38,6 +38,7 @@ from balancedp import BalancedDistributedDataParallel
 from balancedp.cli.load import competing_load
 from balancedp.distributed.order import Order
 from balancedp.distributed.sampler import BalancedBatchSampler
+from balancedp.distributed.splits import Splits
 from balancedp.planning.plan import Grain
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 96, 48, 128, 256
@@ -45,17 +46,11 @@ WARM_UP, TURN = 25, 2  # steps
 SWEEP = (56, 60, 64, 68, 72)  # the first rank's samples
 STOCK, FUSED, PLAIN = "stock DDP", "forward_backward", "plain call"
 
-Step = Callable[[], None]
-
 
 def network() -> nn.Module:
     layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
     body = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), body, nn.Linear(WIDTH, VOCABULARY))
-
-
-def loss_fn(output: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(output.flatten(0, 1), target.flatten())
 
 
 def stepper(model: nn.Module, loader: DataLoader, fused: bool = False) -> Step:
@@ -67,7 +62,7 @@ def stepper(model: nn.Module, loader: DataLoader, fused: bool = False) -> Step:
         if fused:
             model.forward_backward(x, target=y)
         else:
-            loss_fn(model(x), y).backward()
+            cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -85,49 +80,39 @@ def contenders(sweep: tuple[int, ...]) -> tuple[dict[str, Step], BalancedDistrib
         name = STOCK if first == BATCH // 2 else f"fixed {first}/{BATCH - first}"
         steps[name] = stepper(DistributedDataParallel(copy.deepcopy(net)), loader)
     for name in (PLAIN, FUSED):
-        model = BalancedDistributedDataParallel(copy.deepcopy(net), loss_fn=loss_fn)
+        model = BalancedDistributedDataParallel(copy.deepcopy(net), loss_fn=cross_entropy)
         loader = DataLoader(data, batch_sampler=model.batch_sampler(data, BATCH))
         steps[name] = stepper(model, loader, name == FUSED)
     return steps, model
 
 
-def race(steps: dict[str, Step], rounds: int) -> dict[str, list[float]]:
-    """Seconds for each step, in each round."""
+def settled_race(steps: dict[str, Step], rounds: int) -> dict[str, list[float]]:
     for name, step in steps.items():
         for _ in range(WARM_UP if name in (PLAIN, FUSED) else 2):
             step()
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for index in range(rounds):
-        for name in list(steps)[:: 1 if index % 2 else -1]:
-            dist.barrier()
-            start = time.perf_counter()
-            for _ in range(TURN):
-                steps[name]()
-            dist.barrier()
-            seconds[name].append((time.perf_counter() - start) / TURN)
-    return seconds
+    return race_steps(steps, rounds, TURN, dist.barrier)
 
 
 def speed_up(seconds: dict[str, list[float]], name: str, over: str) -> float:
-    return statistics.median(b / a for a, b in zip(seconds[name], seconds[over], strict=True))
+    return median_ratio(seconds[over], seconds[name])
 
 
-def table(seconds: dict[str, list[float]]) -> Iterator[tuple[str, None]]:
+def table(seconds: dict[str, list[float]]) -> Findings:
     for name, times in seconds.items():
         ratio = speed_up(seconds, name, STOCK)
         yield f"{name:18}{1e3 * statistics.median(times):6.0f} ms  {ratio:.2f}x", None
 
 
-def loaded(rounds: int) -> Iterator[tuple[str, bool | None]]:
+def loaded(rounds: int) -> Findings:
     steps, model = contenders(SWEEP)
     fixed = {name: step for name, step in steps.items() if name.startswith("fixed")}
-    swept = race(fixed, rounds)
+    swept = settled_race(fixed, rounds)
     times = {name: 1 / speed_up(swept, name, next(iter(fixed))) for name in fixed}
     winner = [min(times, key=times.__getitem__)]
     dist.broadcast_object_list(winner)
     best = winner[0]
     yield "the sweep's times: " + ", ".join(f"{name} {times[name]:.2f}" for name in fixed), None
-    seconds = race({name: steps[name] for name in (STOCK, best, PLAIN, FUSED)}, 3 * rounds)
+    seconds = settled_race({name: steps[name] for name in (STOCK, best, PLAIN, FUSED)}, 3 * rounds)
     yield from table(seconds)
     yield f"forward_backward's last split: {model.plan.sizes}", None
     for name in (PLAIN, FUSED):
@@ -136,15 +121,15 @@ def loaded(rounds: int) -> Iterator[tuple[str, bool | None]]:
         yield f"{name}: {near:.3f}x {best} (target 0.95x)", near >= 0.95
 
 
-def equal(rounds: int) -> Iterator[tuple[str, bool | None]]:
-    seconds = race(contenders(())[0], 4 * rounds)
+def equal(rounds: int) -> Findings:
+    seconds = settled_race(contenders(())[0], 4 * rounds)
     yield from table(seconds)
     for name in (PLAIN, FUSED):
         ratio = speed_up(seconds, name, STOCK)
         yield f"{name}: {ratio:.3f}x stock DDP (target 0.97x)", ratio >= 0.97
 
 
-def adapts(_: int) -> Iterator[tuple[str, bool | None]]:
+def adapts(_: int) -> Findings:
     steps, model = contenders(())
     shares = []
     for _ in range(25):
@@ -155,7 +140,7 @@ def adapts(_: int) -> Iterator[tuple[str, bool | None]]:
     yield f"{shares[-1]:.0%} at step 25, and 75% ± 8% from step {since}", since <= 25
 
 
-def planning() -> Iterator[tuple[str, bool | None]]:
+def planning() -> Findings:
     ranks, runs = 1024, []
     for _ in range(3):  # the same steps each time, so that the host's hiccups can be told apart
         chance = np.random.default_rng(0)
@@ -176,17 +161,13 @@ def planning() -> Iterator[tuple[str, bool | None]]:
     yield text, bool(steps.max() < 10)
 
 
-def sampler() -> Iterator[tuple[str, bool | None]]:
+def sampler() -> Findings:
     def epoch(length: int) -> None:
         order = Order.check(range(length), 256, True, 0, False)
         for _ in BalancedBatchSampler(order, Splits(0, 8, None, Grain())):
             pass
 
-    seconds: dict[int, list[float]] = {10**6: [], 2 * 10**7: [], 6 * 10**7: []}
-    for length in [*seconds] * 2:
-        start = time.perf_counter()
-        epoch(length)
-        seconds[length].append(time.perf_counter() - start)
+    seconds = race_steps({n: partial(epoch, n) for n in (10**6, 2 * 10**7, 6 * 10**7)}, 2)
     for length, times in seconds.items():
         yield f"{length:>10,} samples: {1e9 * min(times) / length:.0f} ns for each", None
     peaks = []
@@ -203,46 +184,32 @@ ON_RANKS = {"loaded": (loaded, 1), "equal": (equal, 0), "adapts": (adapts, 2)}  
 ALONE = {"planning": planning, "sampler": sampler}
 
 
-def show(lines: Iterator[tuple[str, bool | None]], silent: bool = False) -> bool:
-    """Whether a target was missed."""
-    missed = False
-    for text, met in lines:
-        missed |= met is False
-        if not silent:
-            print(f"  {text}{'' if met is None else ': met' if met else ': MISSED'}", flush=True)
-    return missed
-
-
 def on_rank(
     rank: int, part: str, rounds: int, cores: list[int], store: str, missed: Synchronized
 ) -> None:
     os.sched_setaffinity(0, [cores[rank]])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    if show(ON_RANKS[part][0](rounds), silent=rank > 0) and rank == 0:
-        missed.value = 1
+    findings = list(ON_RANKS[part][0](rounds))
+    if rank == 0:
+        missed.value |= show(findings)
     dist.destroy_process_group()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="by default, all of them")
-    parser.add_argument("--rounds", type=int, default=30, help="turns of each (default 30)")
-    options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
-    known = [*ON_RANKS, *ALONE]
-    if unknown := set(options.parts) - set(known):
-        parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(known)}")
-    if options.rounds < 1 or len(cores) < 2:
-        parser.error(f"needs a round and 2 cores, but has {options.rounds} and {len(cores)}")
+    parts, rounds = parse_parts(__doc__, [*ON_RANKS, *ALONE], 30)
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        sys.exit(f"The ranks need 2 cores, but this process has {len(cores)}.")
 
     missed = torch.multiprocessing.get_context("spawn").Value("b", 0)
-    for part in options.parts or known:
+    for part in parts:
         print(f"{part} (CPU, torch {torch.__version__})", flush=True)
         if part in ALONE:
             missed.value |= show(ALONE[part]())
             continue
         with tempfile.TemporaryDirectory() as folder, competing_load(cores[1:2], ON_RANKS[part][1]):
-            arguments = part, options.rounds, cores, f"{folder}/store", missed
+            arguments = part, rounds, cores, f"{folder}/store", missed
             torch.multiprocessing.spawn(on_rank, arguments, nprocs=2)
     return missed.value
 

@@ -1,4 +1,4 @@
-"""The host's own time for a step, which the GIL makes the limit beside fast cards.
+"""This script measures the host's own time for a step, which is the limit beside fast cards.
 
     python bench/host.py [resnet] [profile] [growth] [single]
 
@@ -13,35 +13,31 @@ channels: every module and tensor is there, but arithmetic and copies cost next 
 contenders take turns. The exit status is 1 if a target is missed.
 """
 
-import argparse
 import contextlib
 import copy
-import gc
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from balancedp.engine import fused
-from balancedp.engine.call import Call
-from balancedp.engine.engine import Engine
-from balancedp.engine.replica import Replica
-from balancedp.transport.parcel import Parcel
+from common.racing import Step, median_ratio, race, race_steps
+from common.script import Finding, Findings, parse_parts, show
+from common.simulator import simgpu
 from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet, resnet50
 
 from balancedp import BalancedDataParallel
 from balancedp.batchnorm import pooling
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import simgpu
+from balancedp.engine import fused
+from balancedp.engine.call import Call
+from balancedp.engine.engine import Engine
+from balancedp.engine.replica import Replica
+from balancedp.transport.parcel import Parcel
 
 BLOCKS, SHARD, NARROWER = (3, 4, 6, 3), 2, 32
 BARE, STOCK, SWAP, FUSED = "bare", "nn.DataParallel", "plain call", "forward_backward"
@@ -62,10 +58,10 @@ PARTS = {
     ],
 }
 
-Step = Callable[[], Any]
-
 
 class Narrow(ResNet):
+    """This is ResNet-50 with few channels, and `depth` times the blocks."""
+
     def __init__(self, depth: int) -> None:
         super().__init__(Bottleneck, [count * depth for count in BLOCKS])
         self.fc = nn.Linear(2048 // NARROWER, 10)
@@ -89,18 +85,10 @@ def stepper(model: nn.Module, batch: int, device: str, inside: bool = False, sid
     return step
 
 
-def race(steps: dict[str, Step], rounds: int, clock: Callable[[], float]) -> dict[str, list[float]]:
+def warmed_up(steps: dict[Any, Step]) -> dict[Any, Step]:
     for step in [*steps.values()] * 4:
         step()
-    gc.collect()
-    gc.freeze()  # or each contender's collections would search the others' modules too
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for index in range(rounds):
-        for name in list(steps)[:: 1 if index % 2 else -1]:
-            start = clock()
-            steps[name]()
-            seconds[name].append(clock() - start)
-    return seconds
+    return steps
 
 
 def contenders(devices: int, depth: int, stock: bool) -> dict[str, Step]:
@@ -122,19 +110,18 @@ def own_times(cases: list[tuple[int, int]], rounds: int, stock: bool) -> dict[An
     steps: dict[Any, Step] = {
         (*case, name): step for case in cases for name, step in contenders(*case, stock).items()
     }
-    seconds = race(steps, rounds, time.process_time)
+    seconds = race_steps(warmed_up(steps), rounds, clock=time.process_time)
     return {
         key: 1e3 * statistics.median(map(float.__sub__, times, seconds[*key[:2], BARE]))
         for key, times in seconds.items()
     }
 
 
-def judged(text: str, ratio: float, most: float) -> bool:
-    print(f"  {text}: {ratio:.3f}x (at most {most:.2f}x): {'met' if ratio <= most else 'MISSED'}")
-    return ratio <= most
+def judged(text: str, ratio: float, most: float) -> Finding:
+    return f"{text}: {ratio:.3f}x (at most {most:.2f}x)", ratio <= most
 
 
-def resnet(rounds: int) -> list[bool]:
+def resnet(rounds: int) -> Findings:
     own = {key[2]: ms for key, ms in own_times([(4, 1)], rounds, True).items()}
     return [
         judged(f"{name} {own[name]:.1f} ms, stock {own[STOCK]:.1f} ms", own[name] / own[STOCK], 0.5)
@@ -142,7 +129,7 @@ def resnet(rounds: int) -> list[bool]:
     ]
 
 
-def profile(rounds: int) -> list[bool]:
+def profile(rounds: int) -> Findings:
     """Each part's time includes what it calls; none of them calls another."""
     step, spent = contenders(4, 1, False)[FUSED], dict.fromkeys(PARTS, 0.0)
     for _ in range(4):
@@ -158,21 +145,21 @@ def profile(rounds: int) -> list[bool]:
 
         return call
 
-    laps = []
+    def turn() -> dict[str, float]:
+        spent.update(dict.fromkeys(PARTS, 0.0))
+        step()
+        return dict(spent)
+
     with contextlib.ExitStack() as stack:
         for label, targets in PARTS.items():
             for owner, name in targets:
                 stack.enter_context(patch.object(owner, name, timed(label, getattr(owner, name))))
-        for _ in range(rounds):
-            spent.update(dict.fromkeys(PARTS, 0.0))
-            step()
-            laps.append(dict(spent))
+        laps = race({FUSED: turn}, rounds)[FUSED]
     for label in PARTS:
-        print(f"  {1e3 * statistics.median(lap[label] for lap in laps):5.1f} ms  {label}")
-    return []
+        yield f"{1e3 * statistics.median(lap[label] for lap in laps):5.1f} ms  {label}", None
 
 
-def growth(rounds: int) -> list[bool]:
+def growth(rounds: int) -> Findings:
     own = own_times([(4, 1), (8, 1), (4, 10)], max(1, rounds // 3), False)
     tensors = [len(list(Narrow(depth).parameters())) for depth in (1, 10)]
     cases = {"8 devices": ((8, 1), 2.0), "ten times the layers": ((4, 10), tensors[1] / tensors[0])}
@@ -183,54 +170,43 @@ def growth(rounds: int) -> list[bool]:
     ]
 
 
-def single(rounds: int) -> list[bool]:
+def single(rounds: int) -> Findings:
     """The full ResNet-50, on a device that takes about 0.3 s for a step."""
-    net, steps, met = resnet50(num_classes=10).to("sim:0"), {}, []
+    net, steps = resnet50(num_classes=10).to("sim:0"), {}
     for name in (BARE, SWAP, FUSED):
         model = copy.deepcopy(net)
         model = model if name == BARE else BalancedDataParallel(model, [0], loss_fn=F.cross_entropy)
         steps[name] = stepper(model, 2, "sim:0", name == FUSED, side=32)
     simgpu.repeatable_time(True)
     simgpu.configure(0, slowdown=2)
-
-    def run(step: Step, count: int) -> None:
-        for _ in range(count):
-            step()
-        torch.accelerator.synchronize(0)
-
+    warmed_up(steps)
     for count in (1, 4):
-        turns: dict[str, Step] = {name: partial(run, step, count) for name, step in steps.items()}
-        seconds = race(turns, max(1, rounds // count), time.perf_counter)
-        bare = 1e3 * statistics.median(seconds[BARE]) / count
-        print(f"  the host waits after every {count} of the steps; a bare one takes {bare:.0f} ms")
+        wait = partial(torch.accelerator.synchronize, 0)
+        seconds = race_steps(steps, max(1, rounds // count), count, wait)
+        bare = 1e3 * statistics.median(seconds[BARE])
+        yield (
+            f"the host waits after every {count} of the steps; a bare one takes {bare:.0f} ms",
+            None,
+        )
         for name in (SWAP, FUSED):
-            ratio = statistics.median(map(float.__truediv__, seconds[name], seconds[BARE]))
-            met.append(judged(name, ratio, 1.02))
+            yield judged(name, median_ratio(seconds[name], seconds[BARE]), 1.02)
     simgpu.reset()
-    return met
 
 
 def main() -> int:
     parts = {"resnet": resnet, "profile": profile, "growth": growth, "single": single}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="by default, all of them")
-    parser.add_argument("--rounds", type=int, default=60, help="turns of each (default 60)")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"no part is called {min(unknown)!r}; choose from {', '.join(parts)}")
-    if options.rounds < 1:
-        parser.error(f"--rounds must be at least 1, but is {options.rounds}")
+    names, rounds = parse_parts(__doc__, parts, 60)
 
     # On several cores, threads that pass the GIL around would add time that is no work.
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
     simgpu.install(8)
     simgpu.enable_stock_data_parallel()
-    met = []
-    for name in options.parts or parts:
+    missed = False
+    for name in names:
         print(f"{name} (simulated, torch {torch.__version__})", flush=True)
-        met += parts[name](options.rounds)
-    return int(not all(met))
+        missed |= show(parts[name](rounds))
+    return int(missed)
 
 
 if __name__ == "__main__":

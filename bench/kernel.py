@@ -1,4 +1,4 @@
-"""Times `weighted_sum` against torch's in-place `mul_`/`add_` chain, on one CPU thread.
+"""This script times `weighted_sum` against torch's in-place `mul_`/`add_` chain, on a CPU thread.
 
     python bench/kernel.py
 
@@ -6,13 +6,14 @@ Both do the same sum in place, in the same buffers, taking turns to go first. Th
 median of the rounds' ratios. The exit status is 1 if a target is missed.
 """
 
-import argparse
 import statistics
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
+from common.racing import race_steps
+from common.script import Findings, parser_for, show
 from torch import Tensor
 
 from balancedp.reduce import reduction_path, weighted_sum
@@ -44,17 +45,26 @@ def measure(sources: int, rounds: int) -> dict[Method, list[float]]:
         method([results[-1], *tensors[1:]], weights)
     torch.testing.assert_close(results.pop(), results.pop())
 
-    seconds: dict[Method, list[float]] = {chain: [], kernel: []}
-    for index in range(rounds):
-        for method in (chain, kernel) if index % 2 else (kernel, chain):
-            start = time.perf_counter()
-            method(tensors, weights)
-            seconds[method].append(time.perf_counter() - start)
-    return seconds
+    return race_steps(
+        {method: partial(method, tensors, weights) for method in (chain, kernel)}, rounds
+    )
+
+
+def findings(rounds: int) -> Findings:
+    for sources, target in TARGETS.items():
+        seconds = measure(sources, rounds)
+        ratios = [a / b for a, b in zip(seconds[chain], seconds[kernel], strict=True)]
+        low, ratio, high = statistics.quantiles(ratios)
+        slow, fast = (1e3 * statistics.median(seconds[method]) for method in (chain, kernel))
+        times = f"{sources} sources: chain {slow:.1f} ms, kernel {fast:.1f} ms"
+        yield (
+            f"{times}, {ratio:.2f}x, quartiles {low:.2f}-{high:.2f} (target {target}x)",
+            ratio >= target,
+        )
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=40, help="timings of each (default 40)")
     rounds = parser.parse_args().rounds
     if rounds < 4:
@@ -62,21 +72,9 @@ def main() -> int:
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print(f"{LENGTH:,} float32 values, one thread, {rounds} rounds")
+    print(f"{LENGTH:,} float32 values, one CPU thread, {rounds} rounds")
     print(f"torch {torch.__version__} against the {reduction_path(torch.device('cpu'))}")
-    print("sources  chain ms  kernel ms  speed-up  quartiles  target")
-    missed = False
-    for sources, target in TARGETS.items():
-        seconds = measure(sources, rounds)
-        ratios = [a / b for a, b in zip(seconds[chain], seconds[kernel], strict=True)]
-        low, ratio, high = statistics.quantiles(ratios)
-        slow, fast = (1e3 * statistics.median(seconds[method]) for method in (chain, kernel))
-        missed |= ratio < target
-        print(
-            f"{sources:7}  {slow:8.1f}  {fast:9.1f}  {ratio:7.2f}x  {low:.2f}-{high:.2f}  "
-            f"{target:5.1f}x  {'MISSED' if ratio < target else 'met'}"
-        )
-    return int(missed)
+    return int(show(findings(rounds)))
 
 
 if __name__ == "__main__":

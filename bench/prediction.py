@@ -1,4 +1,4 @@
-"""Checks the step times that `balancedp profile` predicts, on simulated rigs of unequal cards.
+"""This script checks the step times that `balancedp profile` predicts, on simulated rigs.
 
     python bench/prediction.py [--plot docs/images/profile.png]
 
@@ -7,53 +7,29 @@ with the one measured afterwards on the wall clock. The simulator's clock repeat
 own time counts too, so use a quiet machine. The exit status is 1 if an error exceeds 5%.
 """
 
-import argparse
 import contextlib
 import io
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from common.cards import RIGS, Card
+from common.script import parser_for, show
+from common.simulator import simgpu
 from torch import Tensor, nn
 
 from balancedp.cli.profile.procedure import take_profile
-from balancedp.cli.profile.request import Request
+from balancedp.cli.profile.request import ProfileRequest
 from balancedp.cli.profile.results import Profile
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import simgpu
 
 DEVICES, BATCH, LENGTH, WIDTH = 4, 256, 8, 64
 SLOWDOWN = 12  # of a rig's fastest card; it keeps the host ahead of the devices
 MOST_ERROR = 0.05
 # The model is tiny, so links and memories shrink too: a copy of the weights over PCIe 4.0 x16
 # takes 1 to 2% of a balanced step, and a card of 24 GB cannot hold the whole batch.
-GB_PER_S, GB = 3e6, 0.6e6
-
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    speed: float
-    link: float  # GB/s
-    memory: float  # GB
-
-
-RIGS = [
-    (Card("4090", 1.44, 25, 24), Card("3090", 1, 25, 24)),
-    (Card("5090", 2.44, 25, 32), Card("3090", 1, 6.5, 24)),
-    (Card("3090", 1, 25, 24), Card("5090", 2.44, 25, 32)),
-    (
-        Card("3090", 3.48, 25, 24),
-        Card("2080 Ti", 2.29, 12, 11),
-        Card("2080 Ti", 2.29, 12, 11),
-        Card("1080 Ti", 1, 12, 11),
-    ),
-    (Card("H100", 3, 25, 80), Card("A100", 1.95, 25, 40), Card("V100", 1, 12, 16)),
-]
-PLOTTED = RIGS[-1]
+LINK_SCALE, GB = 3e-3, 0.6e6
+PLOTTED = "four"
 
 
 def loss_fn(output: Tensor, target: Tensor) -> Tensor:
@@ -77,20 +53,18 @@ def profile_of(rig: tuple[Card, ...], steps: int) -> Profile:
     for index, card in enumerate(rig):
         simgpu.configure(
             index,
-            slowdown=SLOWDOWN * max(each.speed for each in rig) / card.speed,
-            link_bytes_per_s=card.link * GB_PER_S,
-            memory=int(card.memory * GB),
+            slowdown=SLOWDOWN * max(each.half_flops for each in rig) / card.half_flops,
+            link_bytes_per_s=card.link * LINK_SCALE,
+            memory=int(card.gigabytes * GB),
             name=f"simulated {card.name}",
         )
-    request = Request(f"{__name__}:example", devices=tuple(range(len(rig))), steps=steps)
+    request = ProfileRequest(f"{__name__}:example", devices=tuple(range(len(rig))), steps=steps)
     with contextlib.redirect_stderr(io.StringIO()):  # its progress would break up the table
         return take_profile(request)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("--steps", type=int, default=3, help="timed steps for each figure")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the last rig's profile")
     arguments = parser.parse_args()
@@ -101,7 +75,7 @@ def main() -> int:
     simgpu.repeatable_time(True)
     print(f"Simulated devices, not GPUs. torch {torch.__version__}, batches of {BATCH}.")
     errors = []
-    for rig in RIGS:
+    for name, rig in RIGS.items():
         profile = profile_of(rig, arguments.steps)
         print(f"\n{' + '.join(card.name for card in rig)} (simulated)")
         print(f"{'':14}{'split':>20}{'passes':>12}{'predicted':>12}{'measured':>12}{'error':>8}")
@@ -115,7 +89,7 @@ def main() -> int:
                 f"{errors[-1]:+8.1%}",
                 flush=True,
             )
-        if arguments.plot and rig is PLOTTED:
+        if arguments.plot and name == PLOTTED:
             from balancedp.cli.profile.plotting import draw
 
             title = (
@@ -123,9 +97,9 @@ def main() -> int:
             )
             draw(profile, arguments.plot, title)
     worst = max(map(abs, errors))
-    verdict = "met" if worst <= MOST_ERROR else "MISSED"
-    print(f"\nThe largest error is {worst:.1%}. Target, at most {MOST_ERROR:.0%}: {verdict}")
-    return int(worst > MOST_ERROR)
+    print()
+    text = f"the largest error is {worst:.1%} (at most {MOST_ERROR:.0%})"
+    return int(show([(text, worst <= MOST_ERROR)]))
 
 
 if __name__ == "__main__":

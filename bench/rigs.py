@@ -1,65 +1,33 @@
-"""Times training steps on simulated rigs of unequal cards.
+"""This script checks how the balancer behaves on two simulated devices of unequal speed.
 
-    python bench/rigs.py [core] [adapts] [harmful]
+    python bench/rigs.py [adapts] [harmful]
 
-core     Against stock nn.DataParallel and the ideal: the cards' speeds added up, with free links.
-adapts   How soon the split is balanced, at the start and after a card slows down.
-harmful  A rig on which splitting costs more than it gives, against the first card alone.
+adapts   How soon the split is balanced, at the start and after a device slows down.
+harmful  A rig on which splitting costs more than it gives, against the first device alone.
 
-The contenders take turns, step by step, and each ratio is between medians of that one run. The
-simulator's clock repeats, but the host's own time counts too, so use a quiet machine. The exit
-status is 1 if a target is missed.
+The network is small, so these figures say nothing about real models: bench/suite has those. The
+contenders take turns, step by step. The simulator's clock repeats, but the host's own time counts
+too, so use a quiet machine. The exit status is 1 if a target is missed.
 """
 
-import argparse
 import statistics
 import sys
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from balancedp.engine.report import table
+from common.racing import Step, race_steps, time_steps
+from common.script import Findings, parse_parts, show
+from common.simulator import simgpu
 from torch import Tensor, nn
 
 from balancedp import BalancedDataParallel
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import simgpu
-
-DEVICES, HOME = 4, "sim:0"
-SLOWDOWN = 4  # of the first card; it keeps the host ahead of the devices
+IDS, HOME = [0, 1], "sim:0"
+SLOWDOWN = 4  # of the first device; it keeps the host ahead of both
 BATCH, LENGTH = 256, 40
 ALONE, STOCK, SWAP, FUSED = "first card alone", "nn.DataParallel", "plain call", "forward_backward"
-
-Step = Callable[[], float]
-
-
-@dataclass(frozen=True)
-class Rig:
-    name: str
-    speeds: tuple[float, ...]
-    link: float  # the time for one copy of the weights, as a share of an ideal step
-
-    def ideal(self, alone: float) -> float:
-        """A perfect step's seconds, from those of the first card alone."""
-        return alone * self.speeds[0] / sum(self.speeds)
-
-
-# Each rig, the least speed-up over stock, and each route's least share of the ideal.
-CORE = [
-    (Rig("5090 + 3090", (2.44, 1), 0.02), 1.6, {SWAP: 0.92, FUSED: 0.95}),
-    (
-        Rig("3090 + 2 x 2080 Ti + 1080 Ti", (3.48, 2.29, 2.29, 1), 0.02),
-        1.9,
-        {SWAP: 0.83, FUSED: 0.88},
-    ),
-]
-ADAPTS = Rig("a fast link", (3, 1), 0.001)
 ADAPTS_STEPS, STEADY_FROM, NEAR = 20, 8, 0.07  # NEAR: how far off a balanced share may be
-HARMFUL, LEAST_OF_ALONE = Rig("a slow link", (4, 1), 0.6), 0.95
+SETTLING, LEAST_OF_ALONE = 15, 0.95
 
 
 def network() -> nn.Module:
@@ -75,105 +43,65 @@ def loss_fn(output: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(output.mean(1), target)
 
 
-def timed_step(model: nn.Module, *, fused: bool = False) -> Step:
+def stepper(model: nn.Module, *, fused: bool = False) -> Step:
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     tokens = torch.randint(50, (BATCH, LENGTH), dtype=torch.int32).to(HOME)
     labels = torch.randint(10, (BATCH,)).to(HOME)
 
-    def step() -> float:
-        start = time.perf_counter()
+    def step() -> None:
         if fused:
             model.forward_backward(tokens, target=labels)
         else:
             loss_fn(model(tokens), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
-        for index in range(DEVICES):
+        for index in IDS:
             torch.accelerator.synchronize(index)
-        return time.perf_counter() - start
 
     return step
 
 
-def assemble(rig: Rig) -> None:
+def assemble(speed: float, link: float) -> None:
+    """The first device has `speed` times the second's. The weights take `link` of an ideal step."""
     simgpu.reset()
-    for index, speed in enumerate(rig.speeds):
-        simgpu.configure(index, slowdown=SLOWDOWN * rig.speeds[0] / speed)
+    simgpu.configure(0, slowdown=SLOWDOWN)
+    simgpu.configure(1, slowdown=SLOWDOWN * speed)
     module = network()
-    step = timed_step(module)
-    copy_seconds = rig.link * rig.ideal(statistics.median(step() for _ in range(4)))
+    step = stepper(module)
+    ideal = statistics.median(time_steps(step) for _ in range(4)) * speed / (speed + 1)
     weights = sum(p.nbytes for p in module.parameters())
-    for index in range(len(rig.speeds)):
-        simgpu.configure(index, link_bytes_per_s=weights / copy_seconds)
+    for index in IDS:
+        simgpu.configure(index, link_bytes_per_s=weights / (link * ideal))
 
 
-def race(rig: Rig, settling: int, rounds: int) -> dict[str, float]:
-    """Each contender's median seconds for a step, once the balancers have had `settling` steps."""
-    assemble(rig)
-    ids = list(range(len(rig.speeds)))
+def harmful(rounds: int) -> Findings:
+    """Speeds of 4 : 1, and a slow link"""
+    assemble(4, link=0.6)
     steps = {
-        ALONE: timed_step(network()),
-        STOCK: timed_step(nn.DataParallel(network(), ids)),
-        SWAP: timed_step(BalancedDataParallel(network(), ids)),
-        FUSED: timed_step(BalancedDataParallel(network(), ids, loss_fn=loss_fn), fused=True),
+        ALONE: stepper(network()),
+        STOCK: stepper(nn.DataParallel(network(), IDS)),
+        SWAP: stepper(BalancedDataParallel(network(), IDS)),
+        FUSED: stepper(BalancedDataParallel(network(), IDS, loss_fn=loss_fn), fused=True),
     }
     for name, step in steps.items():
-        for _ in range(settling if name in (SWAP, FUSED) else 1):
+        for _ in range(SETTLING if name in (SWAP, FUSED) else 1):
             step()
-    laps = [{name: step() for name, step in steps.items()} for _ in range(rounds)]
-    return {name: statistics.median(lap[name] for lap in laps) for name in steps}
-
-
-def show(scenario: str, rig: Rig, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(f"\n{scenario} (simulated): {rig.name}, speeds {' : '.join(map(str, rig.speeds))}")
-    rows = [("", *header, "target"), *rows]
-    for line, row in zip(table([row[:-1] for row in rows]), rows, strict=True):
-        print(f"{line}  {row[-1]}".rstrip(), flush=True)
-
-
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else 'MISSED'}"
-
-
-def show_race(scenario: str, rig: Rig, seconds: dict[str, float], verdicts: dict[str, str]) -> None:
-    rows = [
-        (
-            name,
-            f"{seconds[ALONE] / own:.2f}",
-            f"{seconds[STOCK] / own:.2f}",
-            f"{rig.ideal(seconds[ALONE]) / own:.1%}",
-            verdicts.get(name, ""),
+    seconds = {name: statistics.median(own) for name, own in race_steps(steps, rounds).items()}
+    yield f"{STOCK}: {seconds[ALONE] / seconds[STOCK]:.2f}x the {ALONE}", None
+    for name in (SWAP, FUSED):
+        ratio = seconds[ALONE] / seconds[name]
+        yield (
+            f"{name}: {ratio:.2f}x the {ALONE} (target {LEAST_OF_ALONE}x)",
+            ratio >= LEAST_OF_ALONE,
         )
-        for name, own in seconds.items()
-    ]
-    show(scenario, rig, ("x alone", "x stock", "of ideal"), rows)
 
 
-def core(rounds: int) -> bool:
-    passed = True
-    for rig, over_stock, of_ideal in CORE:
-        seconds, verdicts = race(rig, 8, rounds), {}
-        for route, share in of_ideal.items():
-            most = min(seconds[STOCK] / over_stock, rig.ideal(seconds[ALONE]) / share)
-            met = seconds[route] <= most
-            verdicts[route] = verdict(f"{over_stock} x stock, {share:.0%} of ideal", met)
-            passed &= met
-        show_race("core", rig, seconds, verdicts)
-    return passed
-
-
-def harmful(rounds: int) -> bool:
-    seconds = race(HARMFUL, 15, rounds)
-    met = {route: seconds[ALONE] / seconds[route] >= LEAST_OF_ALONE for route in (SWAP, FUSED)}
-    verdicts = {route: verdict(f"{LEAST_OF_ALONE} x alone", met[route]) for route in met}
-    show_race("harmful", HARMFUL, seconds, verdicts)
-    return all(met.values())
-
-
-def adapts() -> bool:
-    assemble(ADAPTS)
-    model = BalancedDataParallel(network(), [0, 1], loss_fn=loss_fn)
-    step = timed_step(model, fused=True)
+def adapts(_: int) -> Findings:
+    """Speeds of 3 : 1, and a fast link"""
+    speed = 3
+    assemble(speed, link=0.001)
+    model = BalancedDataParallel(network(), IDS, loss_fn=loss_fn)
+    step = stepper(model, fused=True)
 
     def first_cards_shares() -> list[float]:
         shares = []
@@ -186,44 +114,29 @@ def adapts() -> bool:
         off = [number for number, share in enumerate(shares, 1) if abs(share - best) > NEAR]
         return max(off, default=0) + 1
 
-    fast, slow = ADAPTS.speeds
     before = first_cards_shares()
-    simgpu.configure(0, slowdown=SLOWDOWN * fast / slow)
+    simgpu.configure(0, slowdown=SLOWDOWN * speed)
     after = first_cards_shares()
     findings = [
-        ("balanced at step", balanced_from(before, fast / (fast + slow)), 5),
+        ("balanced at step", balanced_from(before, speed / (speed + 1)), 5),
         ("again, once the cards are equal, at step", balanced_from(after, 0.5), 10),
-        (f"different splits after step {STEADY_FROM}", len(set(before[STEADY_FROM:])), 3),
+        (f"different splits after step {STEADY_FROM}:", len(set(before[STEADY_FROM:])), 3),
     ]
-    rows = [(text, str(n), verdict(f"at most {most}", n <= most)) for text, n, most in findings]
-    show("adapts", ADAPTS, ("found",), rows)
-    return all(n <= most for _, n, most in findings)
+    return [(f"{text} {n} (at most {most})", n <= most) for text, n, most in findings]
 
 
 def main() -> int:
-    scenarios = {
-        "core": lambda: core(arguments.rounds),
-        "adapts": adapts,
-        "harmful": lambda: harmful(arguments.rounds),
-    }
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("scenario", nargs="*", help="by default, all of them")
-    parser.add_argument("--rounds", type=int, default=5, help="timed steps of each (default 5)")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, but is {arguments.rounds}")
-    for name in arguments.scenario:
-        if name not in scenarios:
-            parser.error(f"there is no scenario {name!r}; choose from {', '.join(scenarios)}")
-
-    simgpu.install(DEVICES)
+    parts = {"adapts": adapts, "harmful": harmful}
+    names, rounds = parse_parts(__doc__, parts, 5)
+    simgpu.install(len(IDS))
     simgpu.repeatable_time(True)
     simgpu.enable_stock_data_parallel()
     print(f"Simulated devices, not GPUs. torch {torch.__version__}, batches of {BATCH}.")
-    passed = [scenarios[name]() for name in arguments.scenario or scenarios]
-    return int(not all(passed))
+    missed = False
+    for name in names:
+        print(f"{name} (simulated): {parts[name].__doc__}", flush=True)
+        missed |= show(parts[name](rounds))
+    return int(missed)
 
 
 if __name__ == "__main__":

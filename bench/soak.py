@@ -1,4 +1,4 @@
-"""Trains for 5,000 steps with failures injected, and watches memory and threads.
+"""This script trains for 5,000 steps with failures injected, and watches memory and threads.
 
     python bench/soak.py [--steps N]
 
@@ -6,23 +6,22 @@ It runs on three simulated devices. The garbage collector is off, so that a refe
 holds device memory shows. The exit status is 1 if anything grows. It needs Linux.
 """
 
-import argparse
 import gc
 import os
 import random
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from common.script import parser_for, show
+from common.simulator import simgpu
+from torch import Tensor, nn
 
 from balancedp import BalancedDataParallel
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import simgpu
 
 MIB = 1 << 20
 DEVICES = 3
@@ -40,25 +39,27 @@ EVENTS = {
 
 
 class BadSampleError(Exception):
-    pass
+    """This stands for an error in the user's own forward."""
 
 
 class Trouble:
-    """What goes wrong in the current step, and on which device."""
+    """This holds what goes wrong in the current step, and on which device."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.event, self.device, self.struck = None, None, Counter()
 
-    def strike(self, event, device, error):
+    def strike(self, event: str, device: torch.device, error: type[Exception]) -> None:
         if self.event == event and (event == "nothing fits" or self.device == device.index):
             self.struck[event] += 1
             self.event = event if event == "nothing fits" else None
             raise error("injected")
 
 
-def build(trouble):
+def build(trouble: Trouble) -> nn.Module:
     class Net(nn.Module):
-        def __init__(self):
+        """This network fails when `trouble` says so."""
+
+        def __init__(self) -> None:
             super().__init__()
             self.first, self.norm, self.last = (
                 nn.Linear(8, 32),
@@ -66,7 +67,7 @@ def build(trouble):
                 nn.Linear(32, 4),
             )
 
-        def forward(self, x):
+        def forward(self, x: Tensor) -> Tensor:
             hidden, device = F.dropout(self.first(x).tanh(), 0.1, self.training).mean(1), x.device
             trouble.strike("out of memory in forward", device, torch.OutOfMemoryError)
             trouble.strike("nothing fits", device, torch.OutOfMemoryError)
@@ -79,7 +80,12 @@ def build(trouble):
     return Net()
 
 
-def train_step(model, optimizer, trouble, chance):
+def train_step(
+    model: BalancedDataParallel,
+    optimizer: torch.optim.Optimizer,
+    trouble: Trouble,
+    chance: random.Random,
+) -> None:
     (event,) = chance.choices(list(EVENTS), list(EVENTS.values()))
     trouble.event, trouble.device = event, chance.randrange(DEVICES)
     size = chance.choice([24, 24, 24, 17])
@@ -107,7 +113,7 @@ def train_step(model, optimizer, trouble, chance):
     optimizer.zero_grad()
 
 
-def reading():
+def reading() -> tuple[int, int, int]:
     """Device bytes before a collection, then the host's bytes and threads after one."""
     device = sum(map(torch.sim.memory_allocated, range(DEVICES)))
     gc.collect()
@@ -116,7 +122,7 @@ def reading():
     return device, pages * os.sysconf("SC_PAGE_SIZE"), threads
 
 
-def soak(steps, trouble):
+def soak(steps: int, trouble: Trouble) -> Iterator[tuple[int, int, int, int]]:
     """Yields the step count and a reading after each stage."""
     net, chance = build(trouble).to("sim:0"), random.Random(0)
     # Balancing soon leaves so small a model on one device, so a second wrapper has fixed shares.
@@ -131,8 +137,8 @@ def soak(steps, trouble):
             yield step, *reading()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main() -> int:
+    parser = parser_for(__doc__)
     parser.add_argument("--steps", type=int, default=5000, help="default 5000")
     steps = parser.parse_args().steps
     if steps < 10 * STAGES:
@@ -151,9 +157,7 @@ def main():
     slacks = {"device memory": 0, "host memory": HOST_SLACK, "threads": 0}
     for (name, slack), column in zip(slacks.items(), zip(*rows, strict=True), strict=True):
         growth = max(column[1:]) - column[1]  # the first fifth of the run fills the caches
-        missed |= growth > slack
-        verdict = "MISSED" if growth > slack else "met"
-        print(f"{name} grew by {growth:,} (at most {slack:,}): {verdict}")
+        missed |= show([(f"{name} grew by {growth:,} (at most {slack:,})", growth <= slack)])
     return int(missed)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from balancedp.engine.workers import Workers
+from balancedp.runtime.workers import Workers
 from torch import nn
 
 from balancedp.hardware.timer import Timer
