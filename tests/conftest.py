@@ -1,6 +1,7 @@
 """Simulated devices for every test, or real ones under `pytest -m gpu`."""
 
 import gc
+import os
 
 import pytest
 import simgpu
@@ -23,11 +24,15 @@ def on_real_gpus(config):
     return config.getoption("markexpr") == "gpu" and torch.cuda.is_available()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--tf32", action="store_true", help="leave TF32 at its defaults on real GPUs")
+
+
 def pytest_configure(config):
-    if on_real_gpus(config):
-        torch.backends.cudnn.allow_tf32 = False
-    else:
+    if not on_real_gpus(config):
         simgpu.install(4)
+    elif not config.getoption("tf32"):
+        torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -43,12 +48,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device and `pytest -m gpu`")
 
 
+def stop_if_the_context_has_ended(config):
+    """After a device-side assert, every later test in this process would fail."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        if hasattr(config, "workerinput"):
+            os._exit(1)  # xdist fails this test and starts another worker
+        pytest.exit(f"the CUDA context has ended: {error}", returncode=1)
+
+
 @pytest.fixture(autouse=True)
 def fresh_devices(request):
     """Seeds torch, and fails a test in which simulated streams race."""
     torch.manual_seed(0)
     if on_real_gpus(request.config):
         yield
+        stop_if_the_context_has_ended(request.config)
         return
     simgpu.check_races(True)
     yield
