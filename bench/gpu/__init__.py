@@ -1,0 +1,1 @@
+"""This package runs the checks that only a real GPU can settle, and writes one report."""
