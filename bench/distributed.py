@@ -36,10 +36,10 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from balancedp import BalancedDistributedDataParallel
 from balancedp.cli.load import competing_load
-from balancedp.distributed.order import Order
+from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.sampler import BalancedBatchSampler
-from balancedp.distributed.splits import Splits
-from balancedp.planning.plan import Grain
+from balancedp.distributed.shares import RankShares
+from balancedp.planning.plan import Granularity
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 96, 48, 128, 256
 WARM_UP, TURN = 25, 2  # steps
@@ -144,7 +144,7 @@ def planning() -> Findings:
     ranks, runs = 1024, []
     for _ in range(3):  # the same steps each time, so that the host's hiccups can be told apart
         chance = np.random.default_rng(0)
-        speeds, splits = chance.uniform(1, 3, ranks), Splits(0, ranks, None, Grain())
+        speeds, splits = chance.uniform(1, 3, ranks), RankShares(0, ranks, None, Granularity())
         runs.append([])
         for step in range(160):
             speeds[:100] /= 2 if step == 80 else 1
@@ -163,8 +163,8 @@ def planning() -> Findings:
 
 def sampler() -> Findings:
     def epoch(length: int) -> None:
-        order = Order.check(range(length), 256, True, 0, False)
-        for _ in BalancedBatchSampler(order, Splits(0, 8, None, Grain())):
+        order = EpochOrder.check(range(length), 256, True, 0, False)
+        for _ in BalancedBatchSampler(order, RankShares(0, 8, None, Granularity())):
             pass
 
     seconds = race_steps({n: partial(epoch, n) for n in (10**6, 2 * 10**7, 6 * 10**7)}, 2)

@@ -33,29 +33,30 @@ from torchvision.models.resnet import Bottleneck, ResNet, resnet50
 
 from balancedp import BalancedDataParallel
 from balancedp.batchnorm import pooling
-from balancedp.engine import fused
-from balancedp.engine.call import Call
-from balancedp.engine.engine import Engine
-from balancedp.engine.replica import Replica
-from balancedp.transport.parcel import Parcel
+from balancedp.comm.flat_buffers import FlatBuffers
+from balancedp.comm.grad_reducer import BucketSender, GradReducer
+from balancedp.replica.replica import Replica
+from balancedp.request.builder import RequestBuilder
+from balancedp.runtime.fused import FusedPasses
+from balancedp.scheduler.scheduler import Scheduler
 
 BLOCKS, SHARD, NARROWER = (3, 4, 6, 3), 2, 32
 BARE, STOCK, SWAP, FUSED = "bare", "nn.DataParallel", "plain call", "forward_backward"
 
 PARTS = {
-    "reading the module, and planning": [(Engine, "_task"), (Call, "_schedule")],
-    "packing and unpacking weights and buffers": [(Parcel, "pack"), (Parcel, "unpack")],
-    "building replicas": [(Replica, "__init__"), (fused.Lane, "__init__")],
+    "reading the module, and planning": [(RequestBuilder, "build"), (Scheduler, "for_process")],
+    "packing and unpacking parameters and buffers": [
+        (FlatBuffers, "pack"),
+        (FlatBuffers, "unpack"),
+    ],
+    "building replicas": [(Replica, "__init__"), (FusedPasses, "__init__")],
     "pooling BatchNorm's statistics": [
         (pooling, "_tap"),
         (pooling, "_record"),
-        (pooling.Statistics, "update"),
+        (pooling, "_update"),
+        (pooling.BatchNormStats, "prepare"),
     ],
-    "packing and summing gradients": [
-        (fused, "reduce_gradients"),
-        (fused, "unload"),
-        (fused.Convoy, "_load"),
-    ],
+    "packing and summing gradients": [(GradReducer, "reduce"), (BucketSender, "_send")],
 }
 
 

@@ -13,10 +13,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from balancedp.runtime.workers import Workers
 from torch import nn
 
 from balancedp.hardware.timer import Timer
+from balancedp.runtime.workers import Workers
 from suite.machines import Machine
 
 _thread = threading.local()

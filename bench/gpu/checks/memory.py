@@ -1,7 +1,6 @@
 """This check trains on an oversized batch, and holds the wrapper's estimate against the peak."""
 
 import gc
-import re
 from collections.abc import Callable
 
 import torch
@@ -18,7 +17,6 @@ _DEPTH, _WIDTH, _SIDE = 8, 16, 32
 _SAVED_BYTES = _DEPTH * _WIDTH * _SIDE**2 * 4  # the least that a sample keeps for backward
 _MISESTIMATE = 0.25  # of the allocated peak
 _TOLERANCE = 1e-2  # room for TF32
-_UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 # A layer from its widths, and the shape of a sample. Only cuDNN's layers take a workspace.
 _NETWORKS: dict[str, tuple[Callable[[int, int], nn.Module], tuple[int, ...]]] = {
@@ -64,20 +62,13 @@ def _train(name: str, net: nn.Module, route: str, x: Tensor, y: Tensor, record: 
         after[f"{kind}_bytes.all.peak"] - before[f"{kind}_bytes.all.current"]
         for kind in ("allocated", "reserved")
     )
-    estimate = _estimate(model.report())
+    estimate = model.report_dict()[f"{x.device}/pass_bytes"]
     seen = (
         f"{_mebibytes(estimate)}: {estimate / reserved:.2f} of the reserved peak "
         f"({_mebibytes(reserved)}), {estimate / allocated:.2f} of the allocated"
     )
     # The cache may reserve all that is allowed, so only the allocated peak can be judged.
     record.expect(f"{name}: estimate", seen, ok=abs(estimate / allocated - 1) <= _MISESTIMATE)
-
-
-def _estimate(report: str) -> float:
-    """What a pass needs is the first of the two sizes in the device's row."""
-    print(report)
-    (number, unit), _ = re.findall(r"([\d.]+) ([KMG]iB)", report.splitlines()[1])
-    return float(number) * _UNITS[unit]
 
 
 def _mebibytes(size: float) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from balancedp.transport.relay import Broadcast, Shipment
+from balancedp.comm.side_streams import AsyncCopy, Broadcast
 from gpu.checks.backends import Backend
 from gpu.figures import Recorder
 
@@ -30,7 +30,7 @@ def _as_weights(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]
 
 
 def _as_gradients(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    in_flight = [Shipment(tensor, device) for tensor in tensors]
+    in_flight = [AsyncCopy(tensor, device) for tensor in tensors]
     return [copy.receive() for copy in in_flight]
 
 
