@@ -1,4 +1,4 @@
-"""Data-parallel training on devices of unequal speed and memory."""
+"""This package runs data-parallel training on devices of unequal speed and memory."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["BalancedDataParallel", "BalancedDistributedDataParallel", "weighted_sum"]
 
 # Imported on first use, since torch takes seconds to load and `balancedp --help` must not.
-_HOMES = {
+_MODULES = {
     "BalancedDataParallel": "balancedp.parallel",
     "BalancedDistributedDataParallel": "balancedp.distributed.wrapper",
     "weighted_sum": "balancedp.reduce",
@@ -21,9 +21,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "reduce":
         return importlib.import_module("balancedp.reduce")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'balancedp' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""`python -m balancedp`."""
+"""This module makes `python -m balancedp` run the command."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""Splitting a call's arguments, and joining the pieces' results."""
+"""This package splits a call's arguments, and joins the pieces' results."""

@@ -1,4 +1,4 @@
-"""Finds where a backward pass would leave gradients."""
+"""This module finds where a backward pass would leave gradients."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def leaves_behind(roots: Sequence[Tensor], until: Sequence[Any] = ()) -> Iterator[Tensor]:
-    """The leaves that `roots` depend on, other than through the nodes in `until`."""
+    """This yields the leaves that `roots` depend on, other than through the nodes in `until`."""
     yield from (root for root in roots if root.is_leaf and root.requires_grad)
     for node in nodes_behind(roots, until):
         if isinstance(getattr(node, "variable", None), Tensor):

@@ -1,4 +1,4 @@
-"""Learns the rules from three passes: two unequal pieces, and their union."""
+"""This module learns the rules from three passes: two unequal pieces, and their union."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ ReductionOption = str | Mapping[Any, str]
 
 @dataclass(frozen=True)
 class Trial:
-    """One of the three passes."""
+    """A trial is one of the three passes, with what it returned."""
 
     size: int
     value: Any
@@ -37,7 +37,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 class RuleInference:
-    """Compares the trials, output by output."""
+    """An inference compares the trials, output by output, and gives each output a rule."""
 
     def __init__(
         self, trials: Sequence[Trial], reduction: ReductionOption, dim: int, tolerance: float
@@ -48,7 +48,10 @@ class RuleInference:
         self._visit((), [trial.value for trial in trials])
 
     def piece_coefficients(self, path: Path, values: Sequence[Tensor]) -> list[float] | None:
-        """What each piece counts for in a scalar; None if it was stated, or is no mean or sum."""
+        """The result is what each piece counts for in a scalar.
+
+        It is None if the reduction was stated, or if the scalar is no mean or sum.
+        """
         rule = self.rules.get(path)
         if rule is None or for_output(self._reduction, path) in ("mean", "sum"):
             return None
@@ -58,7 +61,7 @@ class RuleInference:
         return [count / sum(counts) for count in counts] if any(counts) else None
 
     def check_rows(self) -> None:
-        """Marks as coupled each output whose rows depend on the other samples."""
+        """This marks as coupled each output whose rows depend on the other samples."""
         first, second, union = (dict(walk(trial.value, result=True)) for trial in self._trials)
         for path, rule in self.rules.items():
             if rule.join is Join.ALONG:
@@ -67,7 +70,7 @@ class RuleInference:
                     self.rules[path] = Rule(Join.COUPLED)
 
     def _counts(self, path: Path, values: Sequence[Tensor], count: Count) -> list[float]:
-        """The two pieces' denominators."""
+        """The result has the two pieces' denominators."""
         pieces = self._trials[:2]
         if count is Count.USER:
             return [trial.user_count(path) or 0.0 for trial in pieces]
@@ -131,10 +134,8 @@ class RuleInference:
         has_user_count = self._trials[0].user_count(path) is not None
 
         def is_mean(count: Count) -> bool:
-            coefficients = self._counts(path, values, count)
-            terms = [
-                v * (w / sum(coefficients)) for v, w in zip(wide, coefficients, strict=False) if w
-            ]
+            counts = self._counts(path, values, count)
+            terms = [v * (n / sum(counts)) for v, n in zip(wide, counts, strict=False) if n]
             return bool(terms) and close(torch.stack(terms).sum(0), union, self._tolerance, scale)
 
         blank = not scale or not union.isfinite().all()
@@ -170,7 +171,7 @@ class RuleInference:
         return Rule(Join.MEAN, count=count, guards=frozenset(guards))
 
     def _others_vary(self, origins: Sequence[Origin]) -> bool:
-        """Whether anything but the losses over labels, and constants, went into the value."""
+        """They do if anything but the losses over labels, and constants, went into the value."""
         if len({len(origin.others) for origin in origins}) > 1:
             return True
         columns = zip(*(origin.others for origin in origins), strict=True)
@@ -192,7 +193,7 @@ def confirm_sums(rules: Rules, twice: Rules) -> Rules:
 
 
 def merge(old: Rules, new: Rules) -> Rules:
-    """What two batches show together."""
+    """The result is what two batches show together."""
     return {**old, **{p: _merged(old[p], rule) if p in old else rule for p, rule in new.items()}}
 
 

@@ -1,4 +1,4 @@
-"""Puts the pieces' results together."""
+"""This module puts the pieces' results together."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -17,7 +17,10 @@ from balancedp.reduce import weighted_sum
 
 @dataclass
 class Joiner:
-    """Joins by `rules`. With `as_stock`, what they do not settle is concatenated along `dim`."""
+    """A joiner makes one result of the pieces' results, by `rules`.
+
+    With `as_stock`, what the rules do not settle is concatenated along `dim`.
+    """
 
     pieces: Sequence[Piece]
     rules: Rules
@@ -123,7 +126,7 @@ class Joiner:
         return weighted_sum(terms, shares)
 
     def _labels(self, path: Path) -> Tensor:
-        """The counts, with a row for each piece and a column for each loss over labels."""
+        """The counts come with a row for each piece and a column for each loss over labels."""
         rows = [piece.labels.get(path, []) for piece in self.pieces]
         if not rows[0] or any(len(row) != len(rows[0]) for row in rows):
             raise OutputMismatchError(path)

@@ -1,4 +1,4 @@
-"""Finds the denominators of the cross-entropy and NLL losses behind a scalar."""
+"""This module finds the denominators of the cross-entropy and NLL losses behind a scalar."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
@@ -22,7 +22,7 @@ _LINEAR = frozenset(
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """One loss over labels."""
+    """This record holds the denominator of one loss over labels."""
 
     count: Tensor  # the labels that are not ignored, or their class weights
     mean: bool  # it divided by that count itself
@@ -30,10 +30,10 @@ class Labels:
 
 @dataclass(frozen=True)
 class Origin:
-    """What went into a value since a loss over labels did."""
+    """An origin is what has gone into a value since a loss over labels did."""
 
     labels: tuple[Labels, ...] = ()
-    others: tuple[Tensor, ...] = ()  # only a careful tally keeps them
+    others: tuple[Tensor, ...] = ()  # only a careful counter keeps them
     curved: bool = False  # a mean went through something that is not linear, as in a perplexity
 
     def __add__(self, other: "Origin") -> "Origin":
@@ -42,14 +42,14 @@ class Origin:
 
 
 class LabelCounter(TorchFunctionMode):
-    """Follows each loss over labels into the values that are computed from it.
+    """A counter follows each loss over labels into the values that are computed from it.
 
     A mean over no labels comes out as 0 with a gradient of 0, since a piece that is all padding
     must add nothing to the batch.
     """
 
     def __init__(self, *, careful: bool = False) -> None:
-        """A `careful` tally checks the labels' range, which makes the host wait."""
+        """A `careful` counter checks the labels' range, which makes the host wait."""
         super().__init__()
         self._careful = careful
         # Both hold on to their tensors, so that no id is used twice.
@@ -135,14 +135,14 @@ class LabelCounter(TorchFunctionMode):
 
 
 def _unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
-    """A checkpoint recomputes without the tally, and must save the same tensors both times."""
+    """A checkpoint recomputes without the counter, and must save the same tensors both times."""
     if saved_tensor_hooks() is None:
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
 
 
 def nonzero(count: Tensor, instead: float = 1.0) -> Tensor:
-    """A count that is safe to divide by."""
+    """The result is a count that is safe to divide by."""
     return count.masked_fill(count == 0, instead)
 
 

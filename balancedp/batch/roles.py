@@ -1,4 +1,4 @@
-"""Decides which arguments carry the batch, and which are shared."""
+"""This module decides which arguments carry the batch, and which are shared."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,8 @@ Stated = int | str | None  # a value of `batch_dims`
 
 
 class Kind(enum.Enum):
+    """A kind says whether an argument is divided among the pieces, and how."""
+
     CUT = enum.auto()  # a tensor with the same number of rows for each sample
     ITEMS = enum.auto()  # a list with an item for each sample
     PARTS = enum.auto()  # a tensor with a part for each device
@@ -22,6 +24,8 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Role:
+    """A role is one leaf's kind, with the dimension and the rows by which it is divided."""
+
     kind: Kind
     dim: int = 0
     rows: int = 1  # for each sample, or for each device
@@ -29,7 +33,7 @@ class Role:
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """What a call's arguments turned out to be."""
+    """A layout is what a call's arguments turned out to be: a batch size, and each leaf's role."""
 
     size: int
     roles: tuple[Role, ...]
@@ -38,7 +42,10 @@ class BatchLayout:
 
 
 class BatchParser:
-    """Remembers the roles of earlier calls, so that a short last batch is not misread."""
+    """A parser finds the batch in a call's arguments.
+
+    It remembers the roles of earlier calls, so that a short last batch is not misread.
+    """
 
     def __init__(self, devices: int, dim: int) -> None:
         self._devices, self._dim = devices, dim
@@ -106,7 +113,7 @@ class BatchParser:
         lengths: dict[int, int],
         stated: set[int],
     ) -> int:
-        """Takes shared tensors out of `lengths`, and returns a leaf that carries the batch."""
+        """This takes shared tensors out of `lengths`, and returns a leaf that carries the batch."""
         devices = self._devices
         past = {k: self._known[names[k]] for k in lengths if names[k] in self._known}
         cut = {k: role.rows for k, (role, _) in past.items() if role.kind is Kind.CUT}
@@ -157,7 +164,7 @@ def _check_items(name: str, leaf: Any) -> None:
 
 
 def _repeats(tensor: Tensor, dim: int, devices: int, batch: int) -> bool:
-    """Whether it is one value repeated for each device, as with `torch.cat([value] * devices)`."""
+    """It does if it is one value repeated for each device, as in `torch.cat([value] * devices)`."""
 
     def alike(count: int) -> bool:
         first, *others = tensor.chunk(count, dim)

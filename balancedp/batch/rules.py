@@ -1,4 +1,4 @@
-"""How each of a call's results is put together from its pieces."""
+"""This module defines the rules by which each of a call's results is joined from its pieces."""
 
 import enum
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class Join(enum.Enum):
+    """A join is the way in which the pieces' values of one output make the whole batch's."""
+
     ALONG = enum.auto()  # a tensor that grows with the batch
     ITEMS = enum.auto()  # a list that grows with the batch
     MEAN = enum.auto()
@@ -24,7 +26,7 @@ class Join(enum.Enum):
 
 
 class Count(enum.Enum):
-    """What a mean is weighted by."""
+    """A count is what a mean is weighted by."""
 
     SAMPLES = enum.auto()
     LABELS = enum.auto()
@@ -33,6 +35,8 @@ class Count(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule says how one output is joined."""
+
     join: Join
     dim: int = 0
     count: Count = Count.SAMPLES
@@ -55,7 +59,7 @@ Rules = dict[Path, Rule]
 
 @dataclass
 class Piece:
-    """What one pass returned."""
+    """A piece is one micro-batch, with what its pass returned."""
 
     device_index: int  # in the device list
     start: int
@@ -67,7 +71,10 @@ class Piece:
 
 
 class OutputMismatchError(Exception):
-    """The pieces' results contradict the rules. `piece` is the one that shows it, if one does."""
+    """This error says that the pieces' results contradict the rules.
+
+    `piece` is the one that shows it, if one does.
+    """
 
     def __init__(self, path: Path, piece: Piece | None = None) -> None:
         super().__init__(path)
@@ -76,7 +83,7 @@ class OutputMismatchError(Exception):
 
 
 def for_output(option: T | Mapping[Any, T], path: Path) -> T | None:
-    """The entry of `reduction` or `loss_count` for one output. A lone scalar is "loss"."""
+    """This picks one output's entry of `reduction` or `loss_count`. A lone scalar is "loss"."""
     if not isinstance(option, Mapping):
         return option
     keys = (dotted(path), path[-1], path[0]) if path else ("loss", 0)
@@ -88,7 +95,7 @@ def output_name(path: Path) -> str:
 
 
 def find_loss(result: Any, source: str) -> tuple[Path, Tensor]:
-    """The loss in what `source` returned: a scalar, `["loss"]`, `.loss` or a first item."""
+    """The loss in what `source` returned is a scalar, `["loss"]`, `.loss` or a first item."""
     path: Path = ()
     loss = result
     contents = parts(result)

@@ -1,4 +1,4 @@
-"""One call's arguments, and the pieces that can be cut from them."""
+"""This module holds one call's arguments, and cuts pieces from them."""
 
 import contextlib
 import inspect
@@ -28,7 +28,7 @@ def positional_names(forward: Callable[..., Any]) -> list[str]:
 
 
 class Batch:
-    """The arguments as a flat list of leaves, each with its role."""
+    """A batch is a call's arguments as a flat list of leaves, each with its role."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Batch:
         self.unreadable: str | None = None  # the error of a `read` that the caller got over
 
     def read(self, parser: BatchParser) -> None:
-        """Finds the batch in the arguments. Until then everything counts as shared."""
+        """This finds the batch in the arguments. Until then everything counts as shared."""
         stated: dict[int, Stated] = {}
         for k, name in enumerate(self.names if self._batch_dims else ()):
             keys = [key for key in self._batch_dims if f"{name}.".startswith(f"{key}.")]
@@ -80,7 +80,7 @@ class Batch:
         return 'no argument is a tensor. Name the list of samples in batch_dims={...: "items"}.'
 
     def signature(self) -> Hashable:
-        """What must stay the same for the module's results to keep their meaning."""
+        """A signature is what must stay the same for the module's results to keep their meaning."""
         entries = zip(self.paths, self.names, self.leaves, self.layout.roles, strict=True)
         found = {
             name: (role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
@@ -93,7 +93,7 @@ class Batch:
         return frozenset(found), tuple(found[name] for name in sorted(found))
 
     def sample_shape(self) -> tuple[float, ...]:
-        """The elements that a sample has in each argument that is cut."""
+        """The result counts the elements that a sample has in each argument that is cut."""
         return tuple(
             max(1.0, sum(t.numel() for t in tensors_in(leaf)) / max(self.size, 1))
             for leaf, role in zip(self.leaves, self.layout.roles, strict=True)
@@ -106,7 +106,10 @@ class Batch:
         return sum(math.prod(t.shape) * t.itemsize for t in tensors_in(cut)) / max(self.size, 1)
 
     def suspect(self) -> tuple[str, str] | None:
-        """A shared argument that seems to hold the batch: its name, and how to split it."""
+        """A suspect is a shared argument that seems to hold the batch.
+
+        The result is its name, and how to split it.
+        """
         pending: list[tuple[Path, Any]] = [((key,), v) for key, v in self._template.items()]
         while pending and self.size > 1:
             path, value = pending.pop()
@@ -126,7 +129,7 @@ class Batch:
         return None
 
     def shard(self, device: int, start: int, size: int) -> Leaves:
-        """The leaves for the device at this position in the list."""
+        """A shard is the leaves for the device at this position in the list."""
         return [
             leaf.narrow(role.dim, device * role.rows, role.rows)
             if role.kind is Kind.PARTS
@@ -135,12 +138,15 @@ class Batch:
         ]
 
     def piece(self, shard: Leaves, start: int, size: int) -> Leaves:
-        """Some of a shard's samples, counted from the shard's start."""
+        """A piece is some of a shard's samples, counted from the shard's start."""
         roles = self.layout.roles
         return [_cut(leaf, role, start, size) for leaf, role in zip(shard, roles, strict=True)]
 
     def select(self, spans: Sequence[Span], only: str | None = None) -> Leaves:
-        """These samples as one piece. With `only`, the other arguments' leaves are None."""
+        """This makes one piece of these samples.
+
+        With `only`, the other arguments' leaves are None.
+        """
         columns = zip(*(self.shard(0, *span) for span in spans), strict=True)
         picked: Leaves = []
         for path, column, role in zip(self.paths, columns, self.layout.roles, strict=True):
@@ -155,15 +161,15 @@ class Batch:
         return picked
 
     def arguments(self, leaves: Leaves) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The call's `args` and `kwargs`, with other leaves."""
-        supply, built = iter(leaves), dict(self._template)
+        """This rebuilds the call's `args` and `kwargs` with other leaves."""
+        remaining, built = iter(leaves), dict(self._template)
         if leaves is not self.leaves:
-            built = transform(built, lambda *_: next(supply), whole=self._whole)
+            built = transform(built, lambda *_: next(remaining), whole=self._whole)
         args = tuple(built.pop(position) for position in range(self._count))
         return args, built
 
     def _spelled(self, name: str) -> str:
-        """A dotted name with its position, if it starts with one, replaced by the parameter."""
+        """Where a dotted name starts with a position, the parameter's name replaces it."""
         head, dot, rest = name.partition(".")
         return self._names.get(int(head), head) + dot + rest if head.isdecimal() else name
 

@@ -1,4 +1,4 @@
-"""The part of a plain value that may switch a module from one behaviour to another."""
+"""This module finds the part of a plain value that may switch a module's behaviour."""
 
 import enum
 from collections.abc import Hashable
@@ -35,7 +35,10 @@ def _contents(cell: Any) -> Any:
 
 
 class StringFilter:
-    """Tells a string that names a mode from one that is data, by how many values it takes."""
+    """A filter tells a string that names a mode from one that is data.
+
+    It goes by how many values the string takes.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[tuple[int, ...], set[str]] = {}

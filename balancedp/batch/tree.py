@@ -1,4 +1,4 @@
-"""Walks and rebuilds nested arguments and results."""
+"""This module walks and rebuilds nested arguments and results."""
 
 import contextlib
 import copy
@@ -16,7 +16,7 @@ _ATOMS = (Tensor, str, bytes, int, float, type(None), torch.Size, type, nn.Modul
 
 
 def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
-    """A container's contents by key, or None for a leaf.
+    """The result is a container's contents by key, or None for a leaf.
 
     In a `result`, any collection of tuples of tensors is a container too, as in nn.DataParallel.
     """
@@ -43,12 +43,12 @@ def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
 
 
 def is_cache(value: Any) -> bool:
-    """Whether it is one of transformers' caches of keys and values, or a layer of one."""
+    """A cache is one of transformers' caches of keys and values, or a layer of one."""
     return hasattr(type(value), "get_seq_length")
 
 
 def remake(template: Any, contents: dict[Any, Any]) -> Any:
-    """A container of `template`'s type with other contents. `template` is left alone."""
+    """This makes a container of `template`'s type with other contents. `template` is left alone."""
     kind = type(template)
     if kind is dict:
         return contents
@@ -95,7 +95,10 @@ def walk(
     result: bool = False,
     whole: Callable[[Path], bool] | None = None,
 ) -> Iterator[tuple[Path, Any]]:
-    """Each leaf with its path. A container at a path for which `whole` holds is a leaf."""
+    """This yields each leaf with its path.
+
+    A container at a path for which `whole` holds is a leaf.
+    """
     contents = None if whole is not None and whole(path) else parts(value, result=result)
     if contents is None:
         yield path, value
@@ -112,7 +115,7 @@ def transform(
     result: bool = False,
     whole: Callable[[Path], bool] | None = None,
 ) -> Any:
-    """`value` with `change(path, leaf)` in place of each leaf, in the order of `walk`."""
+    """The result is `value` with `change(path, leaf)` for each leaf, in the order of `walk`."""
     contents = None if whole is not None and whole(path) else parts(value, result=result)
     if contents is None:
         return change(path, value)
@@ -137,9 +140,9 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any], *, result: bool = F
 
 
 def with_tensors(value: Any, tensors: Iterable[Tensor], *, result: bool = False) -> Any:
-    """The inverse of `tensors_in`."""
-    supply = iter(tensors)
-    return map_tensors(value, lambda _: next(supply), result=result)
+    """This is the inverse of `tensors_in`."""
+    remaining = iter(tensors)
+    return map_tensors(value, lambda _: next(remaining), result=result)
 
 
 def dotted(path: Path) -> str:

@@ -1,1 +1,1 @@
-"""BatchNorm across pieces: pooled running statistics, and synchronised batch statistics."""
+"""This package pools BatchNorm's running statistics across pieces, and syncs batch statistics."""

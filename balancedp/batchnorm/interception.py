@@ -1,4 +1,4 @@
-"""Replaces the batch statistics of every `batch_norm` call, whichever layer makes it."""
+"""This module replaces the batch statistics of every `batch_norm` call, in any layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 @dataclass(frozen=True)
 class NormCall:
-    """The arguments of `F.batch_norm`."""
+    """This record holds the arguments of one call to `F.batch_norm`."""
 
     input: Tensor
     running_mean: Tensor | None
@@ -28,7 +28,7 @@ class NormCall:
         return self.input.numel() // self.input.shape[1]
 
     def moments(self) -> Tensor:
-        """The mean and the biased variance of each channel, in at least float32."""
+        """The moments are the mean and the biased variance of each channel, in at least float32."""
         wide = self.input.to(torch.promote_types(self.input.dtype, torch.float32))
         variance, mean = torch.var_mean(wide, [0, *range(2, wide.dim())], correction=0)
         return torch.stack([mean, variance])
@@ -45,7 +45,7 @@ class NormCall:
 
 
 class BatchNormMode(TorchFunctionMode):
-    """While it is entered, `moments_for` supplies the statistics of training BatchNorm."""
+    """While this mode is entered, `moments_for` supplies training BatchNorm's statistics."""
 
     def __init__(self, moments_for: Callable[[NormCall], Tensor]) -> None:
         super().__init__()
@@ -66,13 +66,16 @@ class BatchNormMode(TorchFunctionMode):
 
 
 class HeldMoments:
-    """Gives later passes the first pass's statistics, so that samples do not affect each other."""
+    """This class holds the first pass's statistics, and gives them to later passes.
+
+    Samples then do not affect each other.
+    """
 
     def __init__(self) -> None:
         self._held: list[Tensor] = []
 
     def mode(self) -> BatchNormMode:
-        """For one pass."""
+        """Each mode serves one pass."""
         earlier = iter(list(self._held))
 
         def moments_for(call: NormCall) -> Tensor:

@@ -1,4 +1,4 @@
-"""One update of the running statistics from all the pieces of a call."""
+"""This module makes one update of the running statistics from all the pieces of a call."""
 
 import contextlib
 import operator
@@ -33,7 +33,10 @@ _placing = operator.attrgetter("dtype", "device")
 
 @dataclass(frozen=True)
 class _Moments:
-    """Of all layers in one tensor, since an operation for each would keep the host busy."""
+    """This record holds the batch statistics of all layers.
+
+    They share one tensor, since an operation for each would keep the host busy.
+    """
 
     widths: dict[_Key, int]
     counts: dict[_Key, int]
@@ -47,7 +50,7 @@ def uses_batch_statistics(module: nn.Module) -> bool:
 
 
 def is_scripted_batch_norm(module: nn.Module) -> bool:
-    """A training layer in TorchScript, which takes no hooks and cannot be synchronised."""
+    """A training layer in TorchScript takes no hooks, and cannot be synchronised."""
     if not isinstance(module, torch.jit.ScriptModule):
         return False
     name = getattr(module, "original_name", "")
@@ -55,13 +58,13 @@ def is_scripted_batch_norm(module: nn.Module) -> bool:
 
 
 def tracking(modules: Sequence[nn.Module]) -> list[int]:
-    """The positions of the layers that update their running statistics."""
+    """The result has the positions of the layers that update their running statistics."""
     layers = ((k, module) for k, module in enumerate(modules) if isinstance(module, BatchNormBase))
     return [k for k, layer in layers if layer.training and layer.track_running_stats]
 
 
 class BatchNormStats:
-    """What the BatchNorm layers saw of one piece, or of several."""
+    """These statistics are what the BatchNorm layers saw of one piece, or of several."""
 
     def __init__(self) -> None:
         self._parts: list[_Moments] = []
@@ -72,7 +75,10 @@ class BatchNormStats:
 
     @contextlib.contextmanager
     def listening(self, replicas: Sequence[Any], layers: Sequence[int]) -> Iterator[None]:
-        """Around a replica's forward pass, in which its own running statistics are overwritten."""
+        """This context goes around a replica's forward pass.
+
+        The replica's own running statistics are overwritten in it.
+        """
         seen: _Seen = {}
         taps = [_tap(seen, position, replicas[position]) for position in layers]
         try:
@@ -89,7 +95,7 @@ class BatchNormStats:
             self._parts.append(_Moments(widths, dict(zip(seen, counts, strict=True)), flat))
 
     def absorb(self, other: "BatchNormStats", device: torch.device) -> None:
-        """Adds `other`'s samples. The result is on `device`, where this one's is."""
+        """This adds `other`'s samples. The result is on `device`, where this one's is."""
         moved = [_Moments(p.widths, p.counts, send(p.flat, device)) for p in other._parts]
         parts = self._parts + moved
         self._parts = [_pool(parts)] if len(parts) > _MOST_PARTS else parts
@@ -135,7 +141,7 @@ def _update(layers: Sequence[Any], running: list[Tensor], seen: list[Tensor]) ->
 
 
 def _tap(seen: _Seen, position: int, layer: Any) -> tuple[dict[Any, Any], Any]:
-    """Has each input recorded. Returns the table and the key that undo this."""
+    """This has each input recorded, and returns the table and the key that undo that."""
     attributes = vars(layer)
     if type(layer).forward is _FORWARD and "forward" not in attributes:
         # Not a partial: torch.compile would guard on the identity of its arguments.
@@ -151,7 +157,7 @@ def _tap(seen: _Seen, position: int, layer: Any) -> tuple[dict[Any, Any], Any]:
 
 
 def _forward(seen: _Seen, position: int, layer: Any, input: Tensor) -> Tensor:
-    """The operations of torch's own, with the momentum that leaves the statistics behind."""
+    """This runs the operations of torch's own, with the momentum that leaves statistics behind."""
     check_batch_norm_input(layer, input)
     statistics = _record(seen, position, layer, input)
     if statistics is None:
@@ -165,7 +171,7 @@ def _forward(seen: _Seen, position: int, layer: Any, input: Tensor) -> Tensor:
 
 
 def _record(seen: _Seen, position: int, layer: Any, batch: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Where this call of the layer must leave the batch's statistics, if it tracks any."""
+    """The result is where this call must leave the batch's statistics, if the layer tracks any."""
     buffers, call = buffers_of(layer), 0
     if not (layer.training and layer.track_running_stats) or buffers.get("running_mean") is None:
         return None
@@ -198,7 +204,7 @@ def _pool(parts: Sequence[_Moments]) -> _Moments:
 
 
 def _laid_out(part: _Moments, widths: dict[_Key, int]) -> Tensor:
-    """With zeros for the layers that this part did not reach."""
+    """The result has zeros for the layers that this part did not reach."""
     if list(part.widths) == list(widths):
         return part.flat
     own = dict(zip(part.widths, part.flat.split(list(part.widths.values()), 1), strict=True))

@@ -1,4 +1,4 @@
-"""Synchronised BatchNorm: the replicas meet at each layer and share their statistics.
+"""This module synchronises BatchNorm: the replicas share their statistics at each layer.
 
 The exchange is made of differentiable copies, so one ordinary backward pass serves all replicas,
 and no thread waits for another inside it.
@@ -21,7 +21,10 @@ _Offer = tuple[int | None, int, Tensor]  # the layer, its values for each channe
 
 
 class BarrierAbandonedError(RuntimeError):
-    """Another replica did not come to this layer. If that one failed, its error says why."""
+    """This error says that another replica did not reach this layer.
+
+    If that one failed, its error says why.
+    """
 
     def __init__(self) -> None:
         super().__init__(
@@ -32,7 +35,7 @@ class BarrierAbandonedError(RuntimeError):
 
 
 class SyncBatchNormBarrier:
-    """One forward pass of several replicas."""
+    """A barrier makes several replicas wait for each other at each layer of one forward pass."""
 
     def __init__(self, replicas: int) -> None:
         self._replicas = replicas

@@ -1,4 +1,4 @@
-"""The `balancedp` command."""
+"""This package is the `balancedp` command."""
 
 from balancedp.cli.entry import main
 

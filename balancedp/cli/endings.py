@@ -1,4 +1,4 @@
-"""Ways for a command to end early without a traceback."""
+"""This module lets a command end early without a traceback."""
 
 import contextlib
 import signal
@@ -10,12 +10,15 @@ INTERRUPTED, NO_READER = 130, 141
 
 
 class CommandError(Exception):
-    """A failure that one line explains. The line names the cause and the fix."""
+    """This error is a failure that one line explains. The line names the cause and the fix."""
 
 
 @contextlib.contextmanager
 def dying_on_ctrl_c() -> Iterator[None]:
-    """For importing torch, whose native code can abort on a KeyboardInterrupt or swallow it."""
+    """This context is for importing torch, whose native code mishandles a KeyboardInterrupt.
+
+    It can abort on one, or swallow it.
+    """
     ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if not ours or threading.current_thread() is not threading.main_thread():
         yield

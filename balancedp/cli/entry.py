@@ -1,4 +1,4 @@
-"""Reads the command line, runs one command, and turns its ending into an exit code."""
+"""This module reads the command line, runs one command, and turns its ending into an exit code."""
 
 import argparse
 import sys
@@ -14,7 +14,7 @@ _COMMANDS = {"demo": demo, "devices": devices, "doctor": doctor, "profile": prof
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code."""
+    """The result is the exit code."""
     try:
         if sys.stdout is None:
             raise CommandError("stdout is closed. Send it to a terminal, a pipe or a file.")

@@ -1,4 +1,4 @@
-"""Real competing load: busy processes on chosen cores."""
+"""This module makes real competing load: busy processes on chosen cores."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ while True:
 
 @contextlib.contextmanager
 def competing_load(cores: Sequence[int], processes: int) -> Iterator[None]:
-    """Raises OSError, and leaves nothing running, where they cannot be started or pinned."""
+    """This raises OSError, and leaves nothing running, where they cannot be started or pinned."""
     with contextlib.ExitStack() as stack:
         for _ in range(processes):
             # In our process group, so that Ctrl-Z stops them too. Ctrl-C ends them in silence.

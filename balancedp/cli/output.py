@@ -1,4 +1,4 @@
-"""Tables for people and JSON for programs, on stdout.
+"""This module prints tables for people and JSON for programs, on stdout.
 
 Every string is plain text: a path or a name with brackets is never read as rich's markup.
 """
@@ -26,7 +26,7 @@ def print_json(value: Mapping[str, object]) -> None:
 
 
 def print_line(text: str = "") -> None:
-    """Never wrapped, so that it can be pasted. What stdout cannot encode is escaped."""
+    """A line is never wrapped, so that it can be pasted. What stdout cannot encode is escaped."""
     with writing():
         print(_encodable(text), flush=True)
 

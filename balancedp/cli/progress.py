@@ -1,4 +1,4 @@
-"""A progress bar on stderr."""
+"""This module draws a progress bar on stderr."""
 
 import os
 import sys
@@ -9,7 +9,10 @@ _LOG_LINES = 5
 
 
 class Progress:
-    """Redraws one line on a terminal. A log or a pipe gets a few whole lines instead."""
+    """A progress bar redraws one line on a terminal.
+
+    A log or a pipe gets a few whole lines instead.
+    """
 
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total, self._done = label, total, 0

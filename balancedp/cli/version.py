@@ -1,4 +1,4 @@
-"""The installed version, found without importing torch."""
+"""This module finds the installed version without importing torch."""
 
 from importlib import metadata
 

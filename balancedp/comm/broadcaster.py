@@ -1,4 +1,4 @@
-"""Brings the weights to the devices of one step."""
+"""This module brings the parameters to the devices of one step."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +17,8 @@ from balancedp.hardware.timer import Timer
 
 
 class ParamBroadcaster:
+    """A broadcaster gives each device of one step its copy of the parameters."""
+
     def __init__(
         self,
         first_device: torch.device,
@@ -25,7 +27,10 @@ class ParamBroadcaster:
         frozen_cache: FrozenParamCache,
         rate: LinkRate,
     ) -> None:
-        """`devices` and `links` are by place. A link's timer runs until its device may begin."""
+        """`devices` and `links` are by device index.
+
+        A link's timer runs until its device may begin.
+        """
         self._first_device, self._devices, self._links = first_device, devices, links
         self._frozen_cache = frozen_cache
         self._broadcast, self._rate, self._sent = Broadcast(first_device), rate, 0
@@ -34,7 +39,10 @@ class ParamBroadcaster:
         self.filled_cache = False  # a device got its first copy of the frozen parameters
 
     def send(self, params: TensorList, *, private: bool) -> dict[int, list[Tensor]]:
-        """Each place's own tensors. If `private`, they share no memory with any others."""
+        """Each device index gets its own tensors.
+
+        If `private`, they share no memory with others.
+        """
         if private or params.devices - {self._first_device}:
             return self._one_by_one(params, private)
         remote = [d for d in dict.fromkeys(self._devices.values()) if d != self._first_device]
@@ -48,16 +56,14 @@ class ParamBroadcaster:
         flats = dict(zip(remote, self._copy(packed.flats, remote), strict=True))
         self._rate.note(self._links[max(self._devices)], self._sent)
         found = {}
-        for device_index, device in self._devices.items():
+        for k, device in self._devices.items():
             if device == self._first_device:
-                found[device_index] = list(map(Tensor.detach, params))
+                found[k] = list(map(Tensor.detach, params))
                 continue
-            found[device_index] = FlatBuffers(packed.buckets, flats[device]).unpack()
+            found[k] = FlatBuffers(packed.buckets, flats[device]).unpack()
             if frozen:
-                own = [*found[device_index], *self._frozen_cache.tensors_on(device)]
-                found[device_index] = [
-                    w for _, w in sorted(zip((*moving, *frozen), own, strict=True))
-                ]
+                own = [*found[k], *self._frozen_cache.tensors_on(device)]
+                found[k] = [t for _, t in sorted(zip((*moving, *frozen), own, strict=True))]
         return found
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""Where each of many small tensors lies in a flat buffer."""
+"""This module works out where each of many small tensors lies in a flat buffer."""
 
 import functools
 import itertools
@@ -26,7 +26,10 @@ Form = tuple[torch.Size, torch.dtype, torch.device, tuple[int, ...] | None]
 
 @dataclass
 class Bucket:
-    """The layout of one flat buffer. One without slots stands for a tensor that goes alone."""
+    """A bucket is the layout of one flat buffer.
+
+    One without slots stands for a tensor that goes alone.
+    """
 
     dtype: torch.dtype
     device: torch.device
@@ -44,7 +47,10 @@ class Bucket:
             return list(itertools.starmap(flat.as_strided, self.slots))
 
     def pack(self, tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
-        """A new buffer on `device`, where `tensors` are. Gaps, and missing tensors, are zeros."""
+        """The result is a new buffer on `device`, where `tensors` are.
+
+        Gaps, and missing tensors, are zeros.
+        """
         present = [tensor for tensor in tensors if tensor is not None]
         with untracked(), autocast_disabled():
             if self.contiguous and len(present) == len(tensors) > 1:
@@ -55,7 +61,7 @@ class Bucket:
         return flat
 
     def _concatenate(self, parts: list[Tensor], device: torch.device) -> Tensor:
-        """One operation, where a view of each slot would cost the host one more."""
+        """This takes one operation, where a view of each slot would cost the host one more."""
         if self.gaps:
             zeros = torch.zeros(max(self._gap_sizes), dtype=self.dtype, device=device)
             parts = list(self._interleave([*parts, *(zeros[:gap] for gap in self._gap_sizes)]))
@@ -77,7 +83,10 @@ class Bucket:
 
 @functools.lru_cache(maxsize=64)
 def lay_out(forms: tuple[Form, ...], limit: int, alignment: int) -> Sequence[Bucket]:
-    """Groups by device and dtype. Each slot keeps its tensor's strides, as channels-last needs."""
+    """This groups tensors by device and dtype.
+
+    Each slot keeps its tensor's strides, as channels-last needs.
+    """
     buckets: list[Bucket] = []
     filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
     for index, (shape, dtype, device, given) in enumerate(forms):
@@ -101,7 +110,7 @@ def lay_out(forms: tuple[Form, ...], limit: int, alignment: int) -> Sequence[Buc
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor that fills one block of memory."""
+    """A dense tensor is an ordinary one that fills one block of memory."""
     if kind_of(tensor) not in ORDINARY:
         return False
     return tensor.is_contiguous() or fills_memory(tensor.shape, tensor.stride())

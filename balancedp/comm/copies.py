@@ -1,8 +1,8 @@
-"""Copies of single tensors, and of many at once under autograd.
+"""This module copies single tensors, and many at once under autograd.
 
 Copies run on the current streams, where each one makes both devices wait for the other. So the
 callers queue them together, before or after the devices' compute and never in the middle of it.
-Weights and gradients that are worth more trouble go through `relay`.
+Parameters and gradients that are worth more trouble go through `side_streams`.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ Callback = Callable[[], None]
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`; the same object if it is there already. It is differentiable."""
+    """This returns `tensor` on `device`, differentiably: the same object if it is there already."""
     if tensor.device == device:
         return tensor
     if THROUGH_HOST and (tensor.device, device) in THROUGH_HOST:
@@ -38,7 +38,7 @@ def send_together(
     before_backward: Callback | None = None,
     after_backward: Callback | None = None,
 ) -> list[Tensor]:
-    """Like `send` for each, but the gradients go back together, once all of them are ready.
+    """This is like `send` for each, but the gradients go back together, once all are ready.
 
     `anchors` are empty tensors that get a gradient at that moment too.
     """
@@ -63,6 +63,8 @@ def run_last(outputs: Sequence[Tensor]) -> None:
 
 
 class _Transfer(torch.autograd.Function):
+    """A transfer is one autograd node that copies many tensors, and returns their gradients."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -1,4 +1,4 @@
-"""Many small tensors in a few flat buffers, so that they cross a link in a few copies."""
+"""This module packs many small tensors into a few flat buffers, to cross a link in a few copies."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from balancedp.comm.tensor_list import TensorList
 
 
 class FlatBuffers:
-    """Tensors in transit, cut off from autograd. Large ones are not copied until they move."""
+    """Flat buffers hold tensors in transit, cut off from autograd.
+
+    Large tensors are not copied until they move.
+    """
 
     def __init__(self, buckets: Sequence[Bucket], flats: list[Tensor]) -> None:
         self.buckets, self.flats = buckets, flats
@@ -38,7 +41,7 @@ class FlatBuffers:
         return FlatBuffers(self.buckets, flats)
 
     def apart(self) -> "FlatBuffers":
-        """For one that has just been packed: with copies of the tensors that go alone."""
+        """This clones the tensors that go alone. It is for buffers that have just been packed."""
         pairs = zip(self.buckets, self.flats, strict=True)
         return FlatBuffers(
             self.buckets, [flat if each.slots else flat.clone() for each, flat in pairs]
@@ -54,7 +57,7 @@ class FlatBuffers:
 
 
 def send_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """The tensors on `device`, in few copies and with no gradient."""
+    """This brings the tensors to `device`, in few copies and with no gradient."""
     if all(tensor.device == device for tensor in tensors):
         return [tensor.detach() for tensor in tensors]
     return FlatBuffers.pack(tensors).to(device).unpack()

@@ -1,4 +1,4 @@
-"""Copies of frozen weights, which stay on their devices while the originals are unchanged.
+"""This module keeps copies of frozen parameters on their devices until the originals change.
 
 A tensor's version misses edits through `.data`, so the originals' contents are checked.
 """
@@ -15,11 +15,13 @@ from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.hardware.devices import CPU
 
 _WIDTHS = (1, 61, 251, 1021, 4093, 16381)  # primes, so that rows do not line up with a tensor's
-_REST = 32  # calls without a check, for weights that change all the time
+_REST = 32  # calls without a check, for parameters that change all the time
 
 
 @dataclass(frozen=True)
 class _Copy:
+    """A copy is one bucket on one device, with the versions that show whether it was written."""
+
     views: list[Tensor]
     versions: int
     size: int
@@ -30,6 +32,8 @@ class _Copy:
 
 
 class FrozenParamCache:
+    """This cache holds each device's copies of the frozen parameters from step to step."""
+
     def __init__(self) -> None:
         self._buckets: Sequence[Bucket] = ()
         self._digests: list[Tensor] = []
@@ -44,12 +48,12 @@ class FrozenParamCache:
         self._buckets, self._digests, self._copies = (), [], {}
 
     def are_resting(self) -> bool:
-        """Ask once for each call."""
+        """The caller must ask once for each call, since asking counts the rest down."""
         self._resting = max(0, self._resting - 1)
         return self._resting > 0
 
     def check(self, packed: FlatBuffers) -> None:
-        """Forgets each copy that differs from `packed`."""
+        """This forgets each copy that differs from `packed`."""
         digests = list(map(digest, packed.flats))
         if packed.buckets != self._buckets:
             self.clear()
@@ -80,7 +84,9 @@ class FrozenParamCache:
 
 
 def digest(tensor: Tensor) -> Tensor:
-    """The sums of each row and each column of a dense tensor's 64-bit words, and the rest as it is.
+    """A digest has the sums of each row and each column of a dense tensor's 64-bit words.
+
+    The remaining bytes follow as they are.
 
     An edit goes unseen only if it cancels in every row and every column, which takes at least four
     words. It reads the tensor twice and needs no room of that size.

@@ -1,4 +1,4 @@
-"""Sums the replicas' gradients on the devices that hold the originals."""
+"""This module sums the replicas' gradients on the devices that hold the originals."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ GRADIENT_ALIGNMENT = 16  # bytes; an optimizer's elementwise kernels load no mor
 def reduce_gradients(
     originals: TensorList, replicas: Sequence[Gradients], coefficients: Coefficients
 ) -> Gradients:
-    """For each original, the weighted sum of its gradients; None where no replica has one.
+    """Each original gets the weighted sum of its gradients, or None where no replica has one.
 
     It goes bucket by bucket and empties `replicas` on the way, so that staging stays small.
     """
@@ -51,7 +51,10 @@ def _sum_odd_ones(
     coefficients: Coefficients,
     totals: Gradients,
 ) -> list[int]:
-    """Fills in the totals that need no bucket or fit in none. Returns the other positions."""
+    """This fills in the totals that need no bucket or fit in none.
+
+    It returns the other positions.
+    """
     count = len(originals)
     reached = {k for own in replicas for k, grad in enumerate(own[:count]) if grad is not None}
     unweighted = not isinstance(coefficients, Tensor) and list(coefficients) == [1]
@@ -72,7 +75,7 @@ def _sum_odd_ones(
 
 
 def are_plain(grads: Gradients) -> bool:
-    """Not sparse, and not batched."""
+    """Plain gradients are neither sparse nor batched."""
     present = [grad for grad in grads if grad is not None]
     return {Tensor}.issuperset(map(type, present)) and all(map(has_storage, present))
 
@@ -81,32 +84,32 @@ def chosen(
     coefficients: Coefficients, device_indices: list[int], device: torch.device
 ) -> Coefficients:
     if not isinstance(coefficients, Tensor):
-        return [coefficients[device_index] for device_index in device_indices]
+        return [coefficients[k] for k in device_indices]
     if len(device_indices) < len(coefficients):
-        coefficients = torch.stack([coefficients[device_index] for device_index in device_indices])
+        coefficients = torch.stack([coefficients[k] for k in device_indices])
     return send(coefficients, device)
 
 
 def _sum_bucket(bucket: Bucket, rows: list[Gradients], coefficients: Coefficients) -> Tensor:
-    device_indices, flats = [], []
+    indices, flats = [], []
     for device_index, row in enumerate(rows):
         first = next((grad for grad in row if grad is not None), None)
         if first is not None:
-            device_indices.append(device_index)
+            indices.append(device_index)
             flats.append(send(bucket.pack(row, first.device), bucket.device))
-    return weighted_sum(flats, chosen(coefficients, device_indices, bucket.device), out=flats[0])
+    return weighted_sum(flats, chosen(coefficients, indices, bucket.device), out=flats[0])
 
 
 def _sum_alone(
     original: Tensor, grads: Gradients, coefficients: Coefficients, limit: int
 ) -> Tensor:
-    """One large tensor, in slices of `limit` bytes."""
-    device_indices = [device_index for device_index, grad in enumerate(grads) if grad is not None]
+    """This sums one large tensor, in slices of `limit` bytes."""
+    indices = [k for k, grad in enumerate(grads) if grad is not None]
     present = [grad for grad in grads if grad is not None]
     if not is_dense(original) or not original.numel():
         return _sum_in_torch(original, grads, coefficients)
     total = torch.empty_like(original, requires_grad=False)
-    factors = chosen(coefficients, device_indices, total.device)
+    factors = chosen(coefficients, indices, total.device)
     rows = max(1, len(total) * limit // total.nbytes)
     for start in range(0, len(total), rows):
         parts = [send(grad[start : start + rows].to(total.dtype), total.device) for grad in present]
@@ -115,9 +118,9 @@ def _sum_alone(
 
 
 def _sum_in_torch(original: Tensor, grads: Gradients, coefficients: Coefficients) -> Tensor:
-    """For gradients that are sparse, or that autograd must differentiate again."""
-    device_indices = [device_index for device_index, grad in enumerate(grads) if grad is not None]
+    """This serves gradients that are sparse, or that autograd must differentiate again."""
+    indices = [k for k, grad in enumerate(grads) if grad is not None]
     parts = [send(grad.to(original.dtype), original.device) for grad in grads if grad is not None]
     if len({part.layout for part in parts}) > 1:
         parts = [part.to_dense() for part in parts]
-    return weighted_sum(parts, chosen(coefficients, device_indices, original.device))
+    return weighted_sum(parts, chosen(coefficients, indices, original.device))

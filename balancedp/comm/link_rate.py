@@ -1,4 +1,4 @@
-"""Whether a copy is costly enough to take trouble over."""
+"""This module judges whether a copy is costly enough to take trouble over."""
 
 from balancedp.hardware.timer import Timer
 
@@ -7,20 +7,20 @@ _TIMINGS = 8  # the first copies pay for allocation, and a busy host stretches a
 
 
 class LinkRate:
-    """Learns the link's pace from the first steps' copies, without waiting for them."""
+    """This class learns the link's speed from the first steps' copies, without waiting for them."""
 
     def __init__(self) -> None:
         self._pending: tuple[Timer, int] | None = None
-        self._paces: list[float] = []  # seconds for each byte
+        self._seconds_per_byte: list[float] = []
 
     def note(self, timer: Timer, size: int) -> None:
-        if size and timer.complete and len(self._paces) < _TIMINGS:
+        if size and timer.complete and len(self._seconds_per_byte) < _TIMINGS:
             self._pending = timer, size
 
     def update(self) -> None:
-        """Between steps, so that the answers hold for a whole step."""
+        """This runs between steps, so that the answers hold for a whole step."""
         if self._pending is not None and self._pending[0].ready():
-            self._paces.append(self._pending[0].seconds() / self._pending[1])
+            self._seconds_per_byte.append(self._pending[0].seconds() / self._pending[1])
         self._pending = None
 
     def worth_streams(self, size: int) -> bool:
@@ -28,8 +28,8 @@ class LinkRate:
         return size >= 128 << 10 or self._is_slow(size)
 
     def worth_keeping(self, size: int) -> bool:
-        """Checking frozen weights makes the host wait, which costs more than a smaller copy."""
+        """Checking frozen parameters makes the host wait, which costs more than a smaller copy."""
         return size >= 1 << 20 or self._is_slow(size)
 
     def _is_slow(self, size: int) -> bool:
-        return size * min(self._paces, default=0.0) >= _SLOW
+        return size * min(self._seconds_per_byte, default=0.0) >= _SLOW

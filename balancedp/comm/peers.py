@@ -1,4 +1,4 @@
-"""Tests direct copies between accelerators, which some boards corrupt or never finish."""
+"""This module tests direct copies between cards, which some boards corrupt or never finish."""
 
 import functools
 import itertools
@@ -36,7 +36,7 @@ def policy() -> str:
 
 
 class PeerCopyChecker:
-    """One wrapper's tests. Each pair is tested once."""
+    """A checker runs one wrapper's tests of direct copies. Each pair is tested once."""
 
     def __init__(self) -> None:
         self._known: set[torch.device] = set()
@@ -46,7 +46,7 @@ class PeerCopyChecker:
     def prepare(
         self, devices: Iterable[torch.device], warn: Callable[[Hashable, str], None]
     ) -> None:
-        """Before each call, with every device that it may copy to or from."""
+        """This runs before each call, with every device that the call may copy to or from."""
         self._calls += 1
         cards = {device for device in devices if device.index is not None}
         # A pair that had no room for its test gets another chance, ever more rarely.
@@ -93,7 +93,7 @@ def find_fault(
     size: int = PATTERN_BYTES,
     seconds: float | None = None,
 ) -> str | None:
-    """What is wrong with direct copies of `size` bytes, in either direction; None if nothing.
+    """The result is what is wrong with direct copies of `size` bytes, either way; None if nothing.
 
     It raises OutOfMemoryError where there is no room to find out.
     """

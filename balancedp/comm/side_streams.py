@@ -1,4 +1,4 @@
-"""Copies on side streams, which run while the devices compute.
+"""This module makes copies on side streams, which run while the devices compute.
 
 Each copy waits for its producer, its consumer waits for it, and the allocator is told of every
 stream that uses a tensor other than the one that allocated it.
@@ -17,7 +17,7 @@ from balancedp.comm.peers import THROUGH_HOST
 from balancedp.comm.streams import Streams
 from balancedp.hardware.timer import Timer
 
-_STAGES, _LEAST_CHUNK = 8, 32 << 10  # a relay passes on one chunk while it receives the next
+_STAGES, _LEAST_CHUNK = 8, 32 << 10  # a device passes on one chunk while it receives the next
 _MOST_PINNED = 256 << 20  # bytes in flight; torch keeps pinned memory for good
 
 _current = torch.accelerator.current_stream
@@ -39,9 +39,10 @@ def _is_direct(source: torch.device, target: torch.device) -> bool:
 
 
 class Broadcast:
-    """From one accelerator to others. Peers form a chain, so that the source sends only once.
+    """A broadcast copies tensors from one accelerator to others.
 
-    The others share one download into pinned memory.
+    Peers form a chain, so that the source sends only once. The others share one download into
+    pinned memory.
     """
 
     def __init__(self, source: torch.device) -> None:
@@ -55,7 +56,7 @@ class Broadcast:
         targets: Sequence[torch.device],
         timers: Mapping[torch.device, Sequence[Timer]],
     ) -> list[list[Tensor]]:
-        """Each target's copies of dense `tensors`, for use on its current stream."""
+        """Each target gets copies of dense `tensors`, for use on its current stream."""
         copies = [[torch.empty_like(t, device=target) for t in tensors] for target in targets]
         chain, hosted = [self._source], list[torch.device]()
         for target in targets:
@@ -85,7 +86,7 @@ class Broadcast:
         return copies
 
     def finish(self) -> None:
-        """Before anything may write what was sent."""
+        """This must run before anything may write what was sent."""
         while self._senders:
             sender = self._senders.pop()
             _current(sender).wait_stream(_side(sender, "out"))
@@ -137,7 +138,10 @@ def _through_host(
 
 
 class AsyncCopy:
-    """A dense tensor on its way from one accelerator to another. Nobody may write it again."""
+    """An async copy is a dense tensor on its way from one accelerator to another.
+
+    Nobody may write that tensor again.
+    """
 
     def __init__(self, tensor: Tensor, target: torch.device) -> None:
         source = tensor.device
@@ -155,7 +159,7 @@ class AsyncCopy:
         self._arrived = inlet.record_event()
 
     def receive(self) -> Tensor:
-        """For use on the target's current stream."""
+        """The result is for use on the target's current stream."""
         stream = _current(self._copy.device)
         stream.wait_event(self._arrived)
         self._copy.record_stream(stream)

@@ -1,4 +1,4 @@
-"""Carries the caller's streams to other threads."""
+"""This module carries the caller's streams to other threads."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from balancedp.hardware.devices import CPU
 
 
 class Streams:
-    """The streams that are current on some devices, in the thread that makes this."""
+    """This class records the streams that are current on some devices in the calling thread."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._streams = [torch.accelerator.current_stream(d) for d in set(devices) - {CPU}]
@@ -27,7 +27,7 @@ class Streams:
 
     @contextlib.contextmanager
     def entered(self, device: torch.device = CPU, *, stay: bool = False) -> Iterator[None]:
-        """Makes them current in this thread, and `device` too if it is an accelerator.
+        """This context makes them current in this thread, and `device` too if it is an accelerator.
 
         Selecting a card starts a context on it, so a worker should `stay` on its own afterwards.
         """

@@ -1,4 +1,4 @@
-"""Tensors that come back in every step, and what need be worked out about them only once."""
+"""This module caches what need be worked out only once about tensors that every step uses."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -26,7 +26,10 @@ _shape = operator.attrgetter("shape")
 
 
 class TensorList(tuple[Tensor, ...]):
-    """Its answers describe the tensors as they were when it was made, and never their values."""
+    """A tensor list is a tuple of tensors that remembers the answers to questions about them.
+
+    The answers describe the tensors as they were when it was made, and never their values.
+    """
 
     def __init__(self, _: Iterable[Tensor] = ()) -> None:
         self.ordinary = ORDINARY.issuperset(map(kind_of, self))
@@ -55,7 +58,7 @@ class TensorList(tuple[Tensor, ...]):
 
     @cached_property
     def frozen(self) -> tuple[int, ...]:
-        """The dense ones among those that take no gradient."""
+        """These are the dense ones among those that take no gradient."""
         flags = enumerate(self.requires_grad)
         return tuple(k for k, needed in flags if not needed and is_dense(self[k]))
 
@@ -73,7 +76,7 @@ class TensorList(tuple[Tensor, ...]):
 
     @cached_property
     def wide_bytes(self) -> int:
-        """In at least float32."""
+        """Each element counts as at least a float32."""
         return sum(tensor.numel() * max(tensor.itemsize, 4) for tensor in self)
 
     def part(self, positions: tuple[int, ...]) -> "TensorList":
@@ -85,7 +88,7 @@ class TensorList(tuple[Tensor, ...]):
         )
 
     def kept(self, question: Hashable, answer: Callable[[], T]) -> T:
-        """What `answer` returned when `question` was first asked."""
+        """The result is what `answer` returned when `question` was first asked."""
         found: T | None = self._answers.get(question)
         if found is None:
             if len(self._answers) >= _MOST_ANSWERS:

@@ -1,1 +1,4 @@
-"""Devices, timers, memory and random state: one small interface for accelerators and the CPU."""
+"""This package gives accelerators and the CPU one small interface.
+
+It covers devices, timers, memory and random state.
+"""

@@ -1,4 +1,4 @@
-"""Gives each CPU worker its own cores."""
+"""This module gives each CPU worker its own cores."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import torch
 
 
 def divide_cores(workers: int) -> list[list[int]]:
-    """The cores of each worker. Workers share cores only when there are too few."""
+    """The result has the cores of each worker. Workers share cores only when there are too few."""
     if hasattr(os, "sched_getaffinity"):
         cores = sorted(os.sched_getaffinity(0))
     else:
@@ -17,7 +17,10 @@ def divide_cores(workers: int) -> list[list[int]]:
 
 
 def pin_thread(cores: list[int], threads: int) -> None:
-    """Confines the calling thread. Its thread count also becomes the default for later threads."""
+    """This confines the calling thread.
+
+    Its thread count also becomes the default for later threads.
+    """
     if hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # a sandbox may forbid it
             os.sched_setaffinity(0, cores)

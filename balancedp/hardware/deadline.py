@@ -1,4 +1,4 @@
-"""Runs work that may hang inside a driver, where nothing can interrupt it."""
+"""This module runs work that may hang inside a driver, where nothing can interrupt it."""
 
 import atexit
 import os
@@ -16,11 +16,11 @@ _left_behind: list[tuple[Future[Any], Collection[torch.device]]] = []
 
 
 class OverdueError(Exception):
-    """The work was left behind, and may still be running."""
+    """This error says that the work was left behind, and may still be running."""
 
 
 def within(seconds: float, devices: Collection[torch.device], job: Callable[[], T]) -> T:
-    """Runs `job`, which uses `devices`, on a thread of its own, free of the caller's modes."""
+    """This runs `job`, which uses `devices`, on a thread of its own, free of the caller's modes."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -44,12 +44,15 @@ def within(seconds: float, devices: Collection[torch.device], job: Callable[[], 
 
 
 def stuck_devices() -> set[torch.device]:
-    """Those on which work that was left behind is still running."""
+    """A device is stuck while work that was left behind is still running on it."""
     return {device for work, devices in _left_behind if not work.done() for device in devices}
 
 
 def exit_abruptly_if_stuck(code: int) -> None:
-    """For a command: at exit, a driver's teardown would wait for stuck work or crash under it."""
+    """A command calls this before it ends.
+
+    At exit, a driver's teardown would wait for stuck work or crash under it.
+    """
 
     def leave() -> None:
         if stuck_devices():

@@ -1,4 +1,4 @@
-"""Reads the names that people give devices, and looks up what is known of each."""
+"""This module reads the names that people give devices, and looks up what is known of each."""
 
 import math
 import numbers
@@ -17,11 +17,11 @@ _PROCESSORS, _CLOCK_MHZ, _MEMORY_CLOCK_MHZ, _BUS_BITS = 82, 2100, 9750, 384
 
 
 class NoAcceleratorError(ValueError):
-    """An accelerator was named on a machine that has none."""
+    """This error says that an accelerator was named on a machine that has none."""
 
 
 def accelerator() -> str | None:
-    """The kind of accelerator that this process can use."""
+    """The result is the kind of accelerator that this process can use."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return None if found is None else found.type
 
@@ -33,7 +33,7 @@ def all_accelerators() -> list[torch.device]:
 
 
 def parse_device(value: object, argument: str) -> torch.device:
-    """The device that `value` names, with its index. Errors blame `argument`."""
+    """The result is the device that `value` names, with its index. Errors blame `argument`."""
     kind: str | None
     index: int | None
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -70,13 +70,16 @@ def parse_device(value: object, argument: str) -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
-    """The device with its model, where torch knows it."""
+    """The name includes the device's model, where torch knows it."""
     name_of = getattr(torch.get_device_module(device), "get_device_name", None)
     return str(device) if name_of is None or device == CPU else f"{device} ({name_of(device)})"
 
 
 def properties_of(device: torch.device) -> Any:
-    """torch's own, or None. Which attributes they have depends on the kind of device."""
+    """The result is torch's own properties, or None.
+
+    Their attributes depend on the kind of device.
+    """
     read = getattr(torch.get_device_module(device), "get_device_properties", None)
     return None if read is None or device == CPU else read(device)
 
@@ -86,14 +89,14 @@ def card_of(device: torch.device) -> Card | None:
 
 
 def driver_free_memory(device: torch.device) -> float:
-    """NVML's figure, in which torch's idle cache is not free; infinite where there is none."""
+    """This is NVML's figure, in which torch's idle cache is not free; infinite if there is none."""
     card = card_of(device)
     free = None if card is None else card.free_memory()
     return math.inf if free is None else float(free)
 
 
 def guess_speed(device: torch.device) -> float:
-    """From specifications, for the steps before any has been timed.
+    """The guess comes from specifications, and serves the steps before any has been timed.
 
     Training is bound partly by arithmetic and partly by memory, so it is their geometric mean.
     """

@@ -1,4 +1,4 @@
-"""Whether a device can run this build of torch, and a given precision."""
+"""This module finds out whether a device can run this build of torch, and a given precision."""
 
 import torch
 
@@ -9,7 +9,7 @@ _verdicts: dict[tuple[torch.device, torch.dtype | None], str | None] = {}
 
 
 def why_unfit(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
-    """Why `device` cannot run a kernel or, given `dtype`, autocast to it; None if it can.
+    """This says why `device` cannot run a kernel or, given `dtype`, autocast to it; None if it can.
 
     Only the first call for each pair of arguments uses the device.
     """
@@ -25,7 +25,10 @@ def why_unfit(device: torch.device, dtype: torch.dtype | None = None) -> str | N
 
 
 def try_kernel(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
-    """`why_unfit` afresh. It raises OutOfMemoryError where there is no room to find out."""
+    """This answers `why_unfit` afresh.
+
+    It raises OutOfMemoryError where there is no room to find out.
+    """
     what = "a kernel" if dtype is None else str(dtype).removeprefix("torch.")
     try:
         # Autocast, and torch's test for bfloat16, look only at the current device.
@@ -41,7 +44,7 @@ def try_kernel(device: torch.device, dtype: torch.dtype | None = None) -> str | 
 
 
 def has_native_bfloat16(device: torch.device) -> bool | None:
-    """None where torch does not tell. Older cards emulate it, slowly."""
+    """The answer is None where torch does not tell. Older cards emulate it, slowly."""
     major = getattr(properties_of(device), "major", None)
     return None if major is None or torch.version.hip else bool(major >= 8)
 

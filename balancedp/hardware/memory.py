@@ -1,4 +1,4 @@
-"""How much memory a device has left, and how it says that it has none."""
+"""This module finds how much memory a device has left, and knows how it says that it has none."""
 
 import math
 import re
@@ -25,14 +25,14 @@ _CGROUPS = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """True only for failures that leave the device usable, and that a smaller piece may avoid."""
+    """A failure counts only if it leaves the device usable, and a smaller piece may avoid it."""
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def free_memory(device: torch.device) -> float:
-    """The bytes that this process could still allocate; infinite where nothing tells.
+    """The result is the bytes that this process could still allocate; infinite if nothing tells.
 
     It is too slow to call on every step.
     """

@@ -1,4 +1,7 @@
-"""What NVIDIA's management library knows of a card. Any answer may be None, at any time."""
+"""This module asks NVIDIA's management library about a card.
+
+Any answer may be None, at any time.
+"""
 
 import functools
 import importlib
@@ -12,7 +15,10 @@ _MEMORY_V2 = 0x02000028  # nvmlMemory_v2, which old bindings lack
 
 
 def query(name: str, *arguments: object) -> Any:
-    """The answer of `pynvml.<name>`, or None for any failure. Every query goes through here."""
+    """This returns the answer of `pynvml.<name>`, or None for any failure.
+
+    Every query goes through here.
+    """
     bindings, _ = _start()
     try:
         answer = None if bindings is None else getattr(bindings, name)(*arguments)
@@ -22,7 +28,7 @@ def query(name: str, *arguments: object) -> Any:
 
 
 def why_absent() -> str | None:
-    """None if NVML has started."""
+    """The answer is None if NVML has started."""
     return _start()[1]
 
 
@@ -32,7 +38,7 @@ def driver_version() -> str | None:
 
 
 def listed_names() -> list[str]:
-    """The model of every card, including those that torch does not see."""
+    """The result has the model of every card, including those that torch does not see."""
     count = query("nvmlDeviceGetCount") or 0
     handles = [query("nvmlDeviceGetHandleByIndex", index) for index in range(count)]
     return [(handle and query("nvmlDeviceGetName", handle)) or "unknown" for handle in handles]
@@ -40,7 +46,7 @@ def listed_names() -> list[str]:
 
 @dataclass(frozen=True)
 class Reading:
-    """A card at one moment."""
+    """A reading is the state of a card's clocks and link at one moment."""
 
     clock_mhz: int | None = None
     max_clock_mhz: int | None = None
@@ -55,12 +61,14 @@ class Reading:
 
 @dataclass(frozen=True)
 class Process:
+    """A process is one that computes on a card, with the memory that it holds there."""
+
     pid: int
     memory: int | None
 
 
 class Card:
-    """A whole card or a MIG slice of one."""
+    """A card is a whole GPU, or a MIG slice of one, as NVML sees it."""
 
     def __init__(self, handle: object) -> None:
         parent = query("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", handle)
@@ -71,7 +79,7 @@ class Card:
         self.is_slice = bool(parent or partitioned)
 
     def free_memory(self) -> int | None:
-        """Counts torch's idle cache as used."""
+        """torch's idle cache counts as used."""
         if self._own is None:
             return None
         memory = query("nvmlDeviceGetMemoryInfo", self._own, _MEMORY_V2)
@@ -79,14 +87,14 @@ class Card:
         return int(memory.free) if memory and memory.total else None
 
     def other_processes(self) -> list[Process] | None:
-        """Those that compute on it. In a container, this one is among them under another id."""
+        """These compute on the card. In a container, this one is among them under another id."""
         found = self._processes()
         if found is None:
             return None
         return [Process(p.pid, p.usedGpuMemory) for p in found if p.pid != os.getpid()]
 
     def count_rivals(self) -> int:
-        """For a process that computes on the card itself, and so is listed under some id."""
+        """The caller must compute on the card itself, and so be listed under some id."""
         return max(len(self._processes() or ()) - 1, 0)
 
     def _processes(self) -> Any:
@@ -113,7 +121,10 @@ class Card:
 
 
 def find_card(properties: object) -> Card | None:
-    """The card with torch's `properties`. Never by index: NVML and CUDA number cards apart."""
+    """This finds the card with torch's `properties`.
+
+    It never goes by index, since NVML and CUDA number cards differently.
+    """
     uuid = getattr(properties, "uuid", None)
     if uuid is None:
         return None
@@ -134,7 +145,7 @@ def _find(uuid: str, address: str | None) -> Card | None:
 
 @functools.cache
 def _start() -> tuple[ModuleType | None, str | None]:
-    """It is never shut down, since torch and others in this process may be using it."""
+    """NVML is never shut down, since torch and others in this process may be using it."""
     try:
         bindings = importlib.import_module("pynvml")
         bindings.nvmlInit()

@@ -1,4 +1,4 @@
-"""Saves and restores the generators that a forward pass may draw from."""
+"""This module saves and restores the generators that a forward pass may draw from."""
 
 import contextlib
 import pickle
@@ -12,7 +12,10 @@ from balancedp.hardware.devices import CPU
 
 
 class RandomState:
-    """A device's generator; with `host`, also torch's, Python's and NumPy's, and `others`."""
+    """A random state is a saved copy of a device's generator, and of `others`.
+
+    With `host`, it has torch's, Python's and NumPy's too.
+    """
 
     def __init__(
         self, device: torch.device, *, host: bool, others: Sequence[torch.Generator] = ()
@@ -38,7 +41,7 @@ class RandomState:
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
-        """Draws the same numbers again, and then carries on where the generators were."""
+        """This context draws the same numbers again, then carries on where the generators were."""
         now = RandomState(self._device, host=self._host, others=self._others)
         self.restore()
         try:

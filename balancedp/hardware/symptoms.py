@@ -1,4 +1,4 @@
-"""Puts into words what slows a card down."""
+"""This module puts into words what slows a card down."""
 
 from balancedp.hardware.nvml import Reading
 
@@ -17,13 +17,13 @@ def throttle_causes(reading: Reading) -> list[str]:
 
 
 def working_clock(reading: Reading) -> int | None:
-    """In MHz, under load. An idle card's clock says nothing."""
+    """The result is the clock under load, in MHz. An idle card's clock says nothing."""
     throttled = throttle_causes(reading) and not _is_idle(reading)
     return (reading.clock_mhz if throttled else None) or reading.max_clock_mhz
 
 
 def symptoms(reading: Reading) -> list[str]:
-    """Each continues a sentence that starts with the device."""
+    """Each symptom continues a sentence that starts with the device."""
     found = []
     if causes := throttle_causes(reading):
         clocks = ""

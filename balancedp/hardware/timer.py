@@ -1,4 +1,4 @@
-"""Times a device's work without making the host wait."""
+"""This module times a device's work without making the host wait."""
 
 import time
 
@@ -10,7 +10,10 @@ _Mark = torch.Event | float
 
 
 class Timer:
-    """Adds up intervals on the stream that was current when it was made. Any thread may use it."""
+    """A timer adds up intervals on the stream that was current when it was made.
+
+    Any thread may use it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = None if device == CPU else torch.accelerator.current_stream(device)
@@ -19,7 +22,7 @@ class Timer:
 
     @property
     def complete(self) -> bool:
-        """Whether it has been started and stopped."""
+        """A timer is complete once it has been started and stopped."""
         return bool(self._intervals) and not self._open
 
     def start(self, stream: torch.Stream | None = None) -> None:
@@ -27,7 +30,7 @@ class Timer:
         self._open.append(self._mark(stream or self._stream))
 
     def stop(self, stream: torch.Stream | None = None) -> None:
-        """Does nothing unless it is running."""
+        """This does nothing unless the timer is running."""
         try:
             start = self._open.pop()
         except IndexError:
@@ -35,7 +38,7 @@ class Timer:
         self._intervals.append((start, self._mark(stream or self._stream)))
 
     def ready(self) -> bool:
-        """Whether `seconds` can answer without waiting."""
+        """A timer is ready when `seconds` can answer without waiting."""
         last = self._intervals[-1][1] if self._intervals else 0.0
         return isinstance(last, float) or last.query()
 

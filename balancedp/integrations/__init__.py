@@ -1,1 +1,4 @@
-"""Adapters for training frameworks. Each imports its framework only when it is imported itself."""
+"""This package has the adapters for training frameworks.
+
+Each imports its framework only when it is imported itself.
+"""

@@ -1,4 +1,4 @@
-"""The strategy for Lightning's Trainer."""
+"""This module has the strategy for Lightning's Trainer."""
 
 import contextlib
 from collections.abc import Sized
@@ -21,7 +21,7 @@ _REFUSED = {
 
 
 class BalancedDDPStrategy(DDPStrategy):
-    """The "ddp" strategy with `BalancedDistributedDataParallel`, whose keyword arguments it takes.
+    """This is the "ddp" strategy with `BalancedDistributedDataParallel`, whose keywords it takes.
 
     The loss of `training_step` is taken to be a mean, unless `reduction` says otherwise.
     """
@@ -32,11 +32,11 @@ class BalancedDDPStrategy(DDPStrategy):
 
     @property
     def wrapper(self) -> BalancedDistributedDataParallel | None:
-        """For `plan` and `report()`; None outside `fit`."""
+        """The wrapper gives `plan` and `report()`. It is None outside `fit`."""
         return self.model if isinstance(self.model, BalancedDistributedDataParallel) else None
 
     def batch_sampler(self, dataset: Sized, *args: Any, **kwargs: Any) -> BalancedBatchSampler:
-        """The wrapper's `batch_sampler`, for `train_dataloader` and `val_dataloader`."""
+        """This is the wrapper's `batch_sampler`, for `train_dataloader` and `val_dataloader`."""
         if self.wrapper is None or self.lightning_module is None:
             raise RuntimeError(
                 "batch_sampler needs the wrapped model, which exists only during fit. Call "
@@ -69,4 +69,6 @@ class BalancedDDPStrategy(DDPStrategy):
 
 
 class _Unprobed(BalancedDistributedDataParallel):
+    """This wrapper never probes its module, so `training_step` runs once for each batch."""
+
     _unprobed = "training_step logs, and Lightning lets it run only once"

@@ -1,4 +1,4 @@
-"""The wrapper's keyword arguments, as the adapters pass them on."""
+"""This module checks the wrapper's keyword arguments, as the adapters pass them on."""
 
 import inspect
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ NAMES = tuple(inspect.signature(BalancedDataParallel.__init__).parameters)[2:]
 
 
 def check_options(adapter: str, options: Mapping[str, Any], **refused: str) -> None:
-    """Fails now, not at the first step. `refused` says what to do instead of each option."""
+    """This fails now, not at the first step. `refused` says what to do instead of each option."""
     refuse(adapter, options, refused)
     for name in options:
         if name not in NAMES:

@@ -1,4 +1,4 @@
-"""A fastai callback for unequal devices."""
+"""This module has a fastai callback for unequal devices."""
 
 import warnings
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ __all__ = ["BalancedParallelTrainer"]
 
 
 class BalancedParallelTrainer(ParallelTrainer):  # type: ignore[misc]
-    """`ParallelTrainer` with `BalancedDataParallel`, whose keyword arguments it takes.
+    """This callback is `ParallelTrainer` with `BalancedDataParallel`, whose keywords it takes.
 
     `wrapper` is the `BalancedDataParallel`, for `plan` and `report()`; None before the first fit.
     """

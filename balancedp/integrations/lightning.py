@@ -1,4 +1,4 @@
-"""Lightning strategies for unequal devices: one for Fabric, and one for the Trainer."""
+"""This module has Lightning strategies for unequal devices: one for Fabric, one for the Trainer."""
 
 import inspect
 from types import MethodType
@@ -18,7 +18,7 @@ __all__ = ["BalancedDDPStrategy", "BalancedStrategy"]
 
 
 class BalancedStrategy(DataParallelStrategy):
-    """Fabric's "dp" strategy with `BalancedDataParallel`, whose keyword arguments it takes.
+    """This is Fabric's "dp" strategy with `BalancedDataParallel`, whose keywords it takes.
 
     `wrapper` is the `BalancedDataParallel` of the last `setup`, for `plan` and `report()`.
     """
@@ -48,7 +48,7 @@ class BalancedStrategy(DataParallelStrategy):
 
 
 class _Redirecting(BalancedDataParallel[nn.Module]):
-    """Runs `training_step`, and methods marked by `mark_forward_method`, on the replicas.
+    """This wrapper runs `training_step`, and methods marked by `mark_forward_method`, on replicas.
 
     Fabric swaps the module's `forward` for a closure that calls the method of the original module,
     whichever replica it is called on.

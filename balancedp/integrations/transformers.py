@@ -1,4 +1,4 @@
-"""transformers' `Trainer` on unequal devices."""
+"""This module runs transformers' `Trainer` on unequal devices."""
 
 import contextlib
 import copy
@@ -16,7 +16,7 @@ __all__ = ["BalancedTrainer"]
 
 
 class BalancedTrainer(Trainer):
-    """A `Trainer` that trains as one device would with the whole batch.
+    """This `Trainer` trains as one device would with the whole batch.
 
     It takes `Trainer`'s arguments and, by keyword, `BalancedDataParallel`'s. A batch has
     `per_device_train_batch_size` samples times the number of devices. `wrapper` is the
@@ -103,7 +103,10 @@ class BalancedTrainer(Trainer):
 
 
 class _WholeResults(BalancedDataParallel[nn.Module]):
-    """Returns the whole batch's scalars, as results of `loss_fn` are, not one for each device."""
+    """This wrapper returns the whole batch's scalars, not one for each device.
+
+    It treats them as results of `loss_fn` are treated.
+    """
 
     has_loss = loss_only = False  # what compute_loss expects of the call, and needs
 

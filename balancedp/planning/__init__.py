@@ -1,1 +1,1 @@
-"""How many samples each device gets. Pure NumPy: nothing here imports torch."""
+"""This package decides how many samples each device gets. It uses NumPy, and never torch."""

@@ -1,4 +1,4 @@
-"""Turns measured steps into sizes, and changes them only for a real gain."""
+"""This module turns measured steps into sizes, and changes them only for a real gain."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,10 +19,12 @@ _MOST_COLD = 8  # slow first runs to ignore in a row; beyond that they are the n
 
 
 class Balancer:
-    """Ask it for `sizes`, run the step, and let it `observe` the timing, at once or later.
+    """A balancer chooses each device's share of a batch from the timings of earlier steps.
 
-    A team is the set of devices that take part. Each team has its own fit, since devices can
-    slow each other down. The team that is not in use is tried again now and then.
+    Ask it for `sizes`, run the step, and let it `observe` the timing, at once or later.
+
+    A team is the set of devices that take part. Each team has its own fit, since devices can slow
+    each other down. The team that is not in use is tried again now and then.
     """
 
     def __init__(self, speeds: Sequence[float], *, keep_all: bool = False) -> None:
@@ -34,7 +36,7 @@ class Balancer:
         self._history = History(self._everyone, self._costs, patient=keep_all)
         self._others: dict[Team, Costs] = {}
         self._former: tuple[Costs, int, Sizes] | None = None  # before the last move
-        self._rank_shares: dict[tuple[int, Granularity], Sizes] = {}
+        self._splits: dict[tuple[int, Granularity], Sizes] = {}
         self._granularity = Granularity()
         self._use_all = True  # until measured, no member of the team is left out
         self._warm_up = _WarmUp()
@@ -49,12 +51,12 @@ class Balancer:
 
     @property
     def settled(self) -> bool:
-        """False while each new timing may change the sizes, and so is worth waiting for."""
+        """This is False while each new timing may change the sizes, and so is worth waiting for."""
         return len(self._history) >= _SETTLED and not self._history.uneasy
 
     @property
     def speeds(self) -> list[float]:
-        """Each device's speed relative to the fastest, on its share of a typical batch."""
+        """Each device's speed is relative to the fastest, on its share of a typical batch."""
         costs = self._history.costs
         sizes = np.maximum(costs.split(self._everyone, self.typical_total, Granularity()), 1)
         per_sample = costs.per_sample * (1 + costs.fixed_cost / sizes)
@@ -93,15 +95,15 @@ class Balancer:
 
     def _split(self, total: int) -> Sizes:
         key = total, self._granularity
-        if key not in self._rank_shares:
-            if len(self._rank_shares) > 1024:
-                self._rank_shares.clear()
+        if key not in self._splits:
+            if len(self._splits) > 1024:
+                self._splits.clear()
             use_all = self._use_all or self._keep_all
-            self._rank_shares[key] = self._costs.split(self.team, *key, use_all=use_all)
-        return self._rank_shares[key]
+            self._splits[key] = self._costs.split(self.team, *key, use_all=use_all)
+        return self._splits[key]
 
     def _follow_stray(self, timing: Timing) -> bool:
-        """Batches too small for the team: ignores one, but takes a second as the new normal."""
+        """A stray is a batch too small for the team. One is ignored; a second is the new normal."""
         if timing.sizes != self._split(sum(timing.sizes)):
             return False  # planned before the last change
         self._strays += 1
@@ -124,12 +126,12 @@ class Balancer:
         goal = spent * (1 - _LEAST_GAIN) / (1 + doubt * (2 if len(history) < 8 else 4))
         if self._use_all and len(history) >= 2:
             self._use_all = False
-            self._rank_shares = {(total, self._granularity): now}
+            self._splits = {(total, self._granularity): now}
         if self._former is not None and self._former[1] == total and len(history) >= 3:
             # A burst of load may have caused the last move, and the old sizes cost no warm-up.
             former, _, sizes = self._former
             if costs.step_time(sizes, scale) * (1 + doubt / 2) < spent * (1 - _LEAST_GAIN):
-                self._costs, self._rank_shares = former, {(total, self._granularity): sizes}
+                self._costs, self._splits = former, {(total, self._granularity): sizes}
                 self._former = None
                 return
         if costs.lower_bound(self.team, total, scale) >= goal and not costs.lead.any():
@@ -137,14 +139,11 @@ class Balancer:
         best = costs.split(self.team, total, self._granularity, use_all=self._keep_all)
         if costs.step_time(best, scale) < goal:
             self._former = self._costs, total, now
-            self._costs, self._rank_shares, self._use_all = (
-                costs,
-                {(total, self._granularity): best},
-                False,
-            )
+            self._costs, self._splits = costs, {(total, self._granularity): best}
+            self._use_all = False
 
     def _change_team(self, total: int, scale: float) -> bool:
-        """Moves to a team that is clearly faster than this one can be."""
+        """This moves to a team that is clearly faster than the present one can be."""
         history = self._history
         rivals = dict(self._others)
         if len(history) >= _SETTLED:
@@ -169,7 +168,7 @@ class Balancer:
         return True
 
     def _space_trials(self, tried: float, usual: float) -> None:
-        """Stops the gap from doubling once trials with a step time of `tried` cost little."""
+        """This stops the gap from doubling once trials with a step time of `tried` cost little."""
         affordable = int((tried / usual - 1) / _TRIAL_BUDGET)
         self._trial_gap = min(self._trial_gap, max(_USUAL_TRIAL, affordable))
 
@@ -184,7 +183,7 @@ class Balancer:
     def _try(self, team: Team) -> None:
         self._trial_gap *= 2
         costs = self._others.get(team, self._history.costs)
-        # Beside a stale knee, a quick run of one sample would pass for enormous speed.
+        # Beside a stale fixed cost, a quick run of one sample would pass for enormous speed.
         fixed_cost = np.where(np.isin(self._everyone, self.team), costs.fixed_cost, 0.0)
         self._join(team, replace(costs, fixed_cost=fixed_cost))
         self._costs, self._use_all = costs, True
@@ -194,12 +193,12 @@ class Balancer:
             self._others[self.team] = self._history.costs
         self._others.pop(team, None)
         self._history = History(team, costs, self._history.noise)
-        self._costs, self._rank_shares, self._former = costs, {}, None
+        self._costs, self._splits, self._former = costs, {}, None
         self._use_all, self._since_trial = False, 0
 
 
 class _WarmUp:
-    """Holds back the first run of a shape, which pays for autotuning and allocation."""
+    """This filter holds back the first run of a shape, which pays for autotuning and allocation."""
 
     def __init__(self) -> None:
         self._runs: dict[Sizes, dict[float, Timing | None]] = {}  # None once a shape has repeated
@@ -207,7 +206,7 @@ class _WarmUp:
         self._slow = False  # the latest shape to repeat had been slow the first time
 
     def admit(self, timing: Timing) -> list[Timing]:
-        """The timings to learn from, now that this one is known."""
+        """The result has the timings to learn from, now that this one is known."""
         if len(self._runs) > 1024 or len(self._runs.get(timing.sizes, ())) > 1024:
             self._runs.clear()
         runs = self._runs.setdefault(timing.sizes, {})

@@ -1,4 +1,4 @@
-"""What a step costs, and which devices are worth using."""
+"""This module models what a step costs, and which devices are worth using."""
 
 from dataclasses import dataclass
 
@@ -16,17 +16,18 @@ def team_of(sizes: Sizes) -> Team:
 
 @dataclass(frozen=True)
 class Costs:
-    """Device k takes `scale * per_sample[k] * (knee[k] + n)` seconds for n samples.
+    """The costs are a model of a step's time, with a straight line for each device.
 
-    `scale` is the size of a sample. The knee is the fixed cost counted in samples, so it stays
-    valid when a device changes speed. A toll is what everyone waits for because the device takes
-    part: its copies and its term in the reduction.
+    Device k takes `scale * per_sample[k] * (fixed_cost[k] + n)` seconds for n samples. `scale` is
+    the size of a sample. The fixed cost is counted in samples, so it stays valid when a device
+    changes speed. A sync overhead is what everyone waits for because the device takes part: its
+    copies and its term in the reduction.
     """
 
     per_sample: Floats
     fixed_cost: Floats
     sync_overhead: Floats
-    wait: Floats | float = 0.0  # for its weights while others compute, also counted in samples
+    wait: Floats | float = 0.0  # for its parameters while others compute, also in samples
 
     @property
     def lead(self) -> Floats:
@@ -44,7 +45,7 @@ class Costs:
     def split(
         self, team: Team, total: int, granularity: Granularity, *, use_all: bool = False
     ) -> Sizes:
-        """The best sizes for the devices in `team`, with zeros for the rest."""
+        """The result has the best sizes for the devices in `team`, with zeros for the rest."""
         members = list(team)
         per_sample = self.per_sample[members]
         sizes = np.zeros(len(self.per_sample), dtype=np.int64)
@@ -53,9 +54,9 @@ class Costs:
         return tuple(sizes.tolist())
 
     def smaller_teams(self, team: Team) -> list[Team]:
-        """The parts of `team` that may beat it: without its worst payers, or one device alone."""
+        """These parts of `team` may beat it: all but its worst payers, or one device alone."""
         members = np.array(team)
-        # A device gives its speed and costs its toll.
+        # A device gives its speed and costs its sync overhead.
         ranked = members[
             np.argsort(self.sync_overhead[members] * self.per_sample[members], kind="stable")
         ]
@@ -64,7 +65,7 @@ class Costs:
         return [part for part in dict.fromkeys([*parts, (team[0],), (fastest,)]) if part != team]
 
     def lower_bound(self, team: Team, total: int, scale: float) -> float:
-        """The team's step time if samples could be cut finely; far cheaper than `split`."""
+        """This is the team's step time if samples could be cut finely; far cheaper than `split`."""
         members = list(team)
         level = (total + self.lead[members].sum()) / (1 / self.per_sample[members]).sum()
         return float(scale * level + self.sync_overhead[members].sum())

@@ -1,4 +1,4 @@
-"""The memory that one pass needs, as a function of its samples."""
+"""This module models the memory that one pass needs, as a function of its samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,23 +12,24 @@ UNLIMITED = 1 << 40  # samples
 
 @dataclass(frozen=True)
 class Trace:
-    """The bytes alive after each operation of one pass."""
+    """A trace has the bytes alive after each operation of one pass."""
 
     samples: int
     forward: Sequence[int]
     backward: Sequence[int]
 
     def landmarks(self) -> list[int]:
-        """What can be compared between passes that ran different operations."""
+        """Landmarks are what can be compared between passes that ran different operations."""
         return [max(self.forward), max(self.backward, default=0), *self.backward[-1:]]
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A line `fixed + per_sample * n` for each moment of a pass; the peak is the highest.
+    """A footprint has a line `fixed + per_sample * n` for each moment of a pass.
 
-    One line is not enough: a small batch peaks with the weights' gradients, at the end of
-    backward, and a large one with the activations, near its start.
+    The peak is the highest of them. One line is not enough: a small batch peaks with the
+    parameters' gradients, at the end of backward, and a large one with the activations, near its
+    start.
     """
 
     fixed: Floats
@@ -57,13 +58,13 @@ class Footprint:
         return float((self.fixed + self.per_sample * samples).max())
 
     def most(self, room: float) -> int:
-        """The samples that fit in `room` bytes."""
+        """The result is how many samples fit in `room` bytes."""
         if room < self.fixed.max():
             return 0
         return int(min(UNLIMITED, ((room - self.fixed) / (self.per_sample + 1e-9)).min()))
 
     def grown(self, ratio: float) -> "Footprint":
-        """A bound for samples `ratio` times as large; attention grows with the square."""
+        """This is a bound for samples `ratio` times as large; attention grows with the square."""
         if ratio <= 1:
             return self
         square = ratio**2

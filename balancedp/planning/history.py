@@ -1,4 +1,4 @@
-"""The recent steps of one set of devices, and the costs that they imply."""
+"""This module keeps the recent steps of one set of devices, and fits the costs that they imply."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ _FIXED_PARTS = np.linspace(0, 0.95, 39)  # candidates for the fixed part of a de
 
 @dataclass(frozen=True)
 class Timing:
-    """One measured step, in seconds. Tuples have an entry for each device."""
+    """A timing is one measured step, in seconds. Tuples have an entry for each device."""
 
     sizes: Sizes
     busy: tuple[float, ...]  # computing, without the waits before it
-    link: tuple[float, ...]  # receiving weights
+    link: tuple[float, ...]  # receiving parameters
     whole: float
     scale: float = 1.0  # the size of a sample, in any unit
     host_bound: bool = False  # the threads seem to have queued for the interpreter
@@ -33,7 +33,7 @@ class Timing:
 
 
 class History:
-    """Fits `Costs` to steps.
+    """A history fits `Costs` to one team's recent steps.
 
     Speeds come from comparing devices within a step, in logarithms. Whatever slows all devices
     alike, such as a longer batch, cancels there and cannot move the split.
@@ -59,7 +59,10 @@ class History:
         return len(self._rows)
 
     def add(self, timing: Timing, *, more: bool = False) -> bool:
-        """Takes a step, and says whether a device has changed its speed. `more` defers the fit."""
+        """This takes a step, and says whether a device's speed has changed.
+
+        `more` defers the fit.
+        """
         sizes, busy, link = (
             np.array(values, dtype=float)[self._members]
             for values in (timing.sizes, timing.busy, timing.link)
@@ -81,7 +84,7 @@ class History:
         return run > 0
 
     def typical_batch(self) -> tuple[int, float]:
-        """The samples in the batch that a typical recent sample came in, and the mean scale."""
+        """This gives the size of a typical recent sample's batch, and the mean scale."""
         sizes, _, _, scales, _ = self._columns()
         totals = np.sort(sizes[-_RECENT:].sum(axis=1))
         return int(totals[np.searchsorted(totals.cumsum(), totals.sum() / 2)]), float(scales.mean())
@@ -92,14 +95,17 @@ class History:
         return sizes, log_times, links, rows[:, -2], rows[:, -1]
 
     def _rates(self, fixed_cost: Floats) -> tuple[Floats, Floats]:
-        """Log seconds for each sample: each device against its step's mean, and that mean."""
+        """Rates are log seconds for each sample.
+
+        The result has each device's against its step's mean, and that mean.
+        """
         sizes, log_times, *_ = self._columns()
         rates = log_times - np.log(fixed_cost + sizes)
         level = rates.mean(axis=1, keepdims=True)
         return rates - level, level
 
     def _changed_run(self) -> int:
-        """How many of the last steps belong to a new speed; 0 if none do."""
+        """The result is how many of the last steps belong to a new speed; 0 if none do."""
         contrasts, level = self._rates(self.costs.fixed_cost[self._members])
         scales = self._columns()[3]
         # A device that works alone can only be compared with its own past.
@@ -150,7 +156,7 @@ class History:
         # Absent devices keep their standing beside the measured ones.
         per_sample *= np.exp(np.log(measured / per_sample[self._members]).mean())
         per_sample[self._members], fixed_costs[self._members] = measured, fixed_cost
-        # The first device holds the weights, so it is the others that cause the overhead.
+        # The first device holds the parameters, so it is the others that cause the overhead.
         link = _median(links[-_RECENT:])
         cause = np.where(np.array(self.team) > 0, link, 0.0) + 1e-12
         sync_overhead[self._members] = _median(overheads[-_RECENT:]) * cause / cause.sum()
@@ -159,7 +165,7 @@ class History:
         self.costs = Costs(per_sample, fixed_costs, sync_overhead, wait)
 
     def _estimate_fixed_cost(self) -> Floats:
-        """Each device's fixed cost, from steps that had the same samples in different numbers."""
+        """Each estimate comes from steps that had the same samples in different numbers."""
         sizes, log_times, _, scales, _ = self._columns()
         alike = scales == scales[-1]
         sizes, log_times = sizes[alike], log_times[alike]
@@ -182,30 +188,36 @@ class History:
 
 
 def _misfit(fixed_costs: Floats, sizes: Floats, log_times: Floats) -> Floats:
-    """The sum of squares that each row of `fixed_costs` leaves. Steps with one split share the work."""
+    """The misfit is the sum of squares that each row of `fixed_costs` leaves.
+
+    Steps with one split share the work.
+    """
     groups: dict[bytes, list[int]] = {}
     for step, split in enumerate(sizes):
         groups.setdefault(split.tobytes(), []).append(step)
     counts = np.array([len(steps) for steps in groups.values()])
     means = np.array([log_times[steps].mean(axis=0) for steps in groups.values()])
     within = log_times.var(axis=0) * len(sizes) - counts @ (means - log_times.mean(axis=0)) ** 2
-    rank_shares = sizes[[steps[0] for steps in groups.values()]]
+    splits = sizes[[steps[0] for steps in groups.values()]]
     # Single precision is far finer than the noise, and its logarithm is several times as fast.
-    rates = means - np.log(np.add(fixed_costs[:, None, :], rank_shares, dtype=np.float32))
+    rates = means - np.log(np.add(fixed_costs[:, None, :], splits, dtype=np.float32))
     rates -= np.einsum("g,kgd->kd", counts / len(sizes), rates)[:, None, :]
     misfit: Floats = np.maximum(within, 0) + np.einsum("g,kgd,kgd->kd", counts, rates, rates)
     return misfit
 
 
 def _median(values: Floats) -> Floats:
-    """Along the first axis; `np.median` takes ten times as long on arrays this small."""
+    """This works along the first axis; `np.median` takes ten times as long on arrays this small."""
     ordered = np.sort(values, axis=0)
     middle: Floats = (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
     return middle
 
 
 def _spread(series: Floats, lag: int = 1) -> float:
-    """The noisiest column's standard deviation, unmoved by spikes or by a lasting shift."""
+    """The spread is the noisiest column's standard deviation.
+
+    Neither spikes nor a lasting shift move it.
+    """
     if len(series) < 2:
         return 0.0
     return float(_median(np.abs(series[lag:] - series[:-lag])).max() / 0.954)

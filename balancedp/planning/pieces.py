@@ -1,4 +1,4 @@
-"""Cuts shards into micro-batches."""
+"""This module cuts shards into micro-batches."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from balancedp.planning.plan import Granularity, Sizes
 
 
 def cut_shard(size: int, cap: int, granularity: Granularity) -> Sizes:
-    """The fewest legal pieces of at most `cap` samples, as equal as they can be.
+    """The result is the fewest legal pieces of at most `cap` samples, as equal as they can be.
 
     Equal pieces keep the shapes few. A piece exceeds `cap` only where no legal cut exists.
     """
@@ -38,7 +38,10 @@ def _deal(units: int, passes: int, step: int) -> list[int]:
 
 
 def fit_in_one_pass(sizes: Sizes, caps: Sequence[int], granularity: Granularity) -> Sizes:
-    """Moves what exceeds a device's cap to devices with room; unchanged if there is too little."""
+    """This moves what exceeds a device's cap to devices with room.
+
+    The sizes stay unchanged if there is too little.
+    """
     if all(size <= cap for size, cap in zip(sizes, caps, strict=True)):
         return sizes
     roomiest = sorted(range(len(caps)), key=lambda k: -caps[k])
@@ -57,7 +60,7 @@ def fit_in_one_pass(sizes: Sizes, caps: Sequence[int], granularity: Granularity)
 def _fit(
     sizes: Sizes, caps: Sequence[int], granularity: Granularity, team: list[int], odd: int
 ) -> Sizes | None:
-    """Legal sizes near `sizes` for all of `team`, with the remainder on device `odd`."""
+    """This finds legal sizes near `sizes` for all of `team`, with the remainder on device `odd`."""
     step = granularity.step
     units, extra = divmod(sum(sizes), step)
     extras = {k: extra * (k == odd) for k in team}

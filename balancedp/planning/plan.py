@@ -1,4 +1,4 @@
-"""The result of planning, and the splits that need no measurement."""
+"""This module defines the result of planning, and the splits that need no measurement."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ Sizes = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Plan:
-    """How one call was divided. There is an entry for each device, idle ones included."""
+    """A plan says how one call was divided.
+
+    There is an entry for each device, idle ones included.
+    """
 
     micro_batches: tuple[Sizes, ...]
 
     @property
     def sizes(self) -> Sizes:
-        """The samples that each device got."""
+        """Each entry is the number of samples that a device got."""
         return tuple(sum(pieces) for pieces in self.micro_batches)
 
     def __repr__(self) -> str:
@@ -26,30 +29,33 @@ class Plan:
 
 @dataclass(frozen=True)
 class Granularity:
-    """Which piece sizes are legal: multiples of `step`, and at least `smallest`."""
+    """A granularity says which piece sizes are legal.
+
+    They are multiples of `step`, and at least `smallest`.
+    """
 
     step: int = 1
     smallest: int = 1
 
     @property
     def units(self) -> int:
-        """The steps in the smallest legal piece."""
+        """The smallest legal piece has this many steps."""
         return -(-self.smallest // self.step)
 
     @property
     def least(self) -> int:
-        """The samples in the smallest legal piece."""
+        """The smallest legal piece has this many samples."""
         return self.units * self.step
 
 
 def equal_split(total: int, devices: int, step: int = 1) -> Sizes:
-    """The sizes that `torch.chunk`, and so `nn.DataParallel`, gives."""
+    """These are the sizes that `torch.chunk`, and so `nn.DataParallel`, gives."""
     chunk = -(-total // (devices * step)) * step
     return tuple(max(0, min(chunk, total - chunk * k)) for k in range(devices))
 
 
 def proportional_split(shares: Sequence[float], total: int, granularity: Granularity) -> Sizes:
-    """The legal sizes nearest to `shares`, by largest remainder."""
+    """The result is the legal sizes nearest to `shares`, by largest remainder."""
     parts = np.array(shares, dtype=float)
     if parts.max() <= total and parts.sum() == total and _are_legal(parts, granularity):
         return tuple(int(share) for share in shares)

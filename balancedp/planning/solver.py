@@ -1,4 +1,7 @@
-"""The split that minimises the latest finish, for times of the form fixed + per_sample * n."""
+"""This module finds the split that minimises the latest finish.
+
+Times have the form fixed + per_sample * n.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +16,15 @@ _WIDE, _NARROW = [np.linspace(0, 1, 65)] * 8, [np.linspace(0, 1, 9)] * 16
 
 
 def finish_times(fixed: Floats, per_sample: Floats, sizes: Ints) -> Floats:
-    """When each device is done. An idle device costs nothing."""
+    """The result says when each device is done. An idle device costs nothing."""
     return np.where(sizes > 0, fixed + per_sample * sizes, 0.0)
 
 
 def solve(fixed: Floats, per_sample: Floats, total: int, granularity: Granularity) -> Ints:
-    """The best legal sizes; a device gets 0 where it would only delay the others.
+    """This finds the best legal sizes; a device gets 0 where it would only delay the others.
 
-    Exact where `grain.step` divides `total`. Otherwise the remainder joins the piece that it
-    delays least.
+    The answer is exact where `granularity.step` divides `total`. Otherwise the remainder joins the
+    piece that it delays least.
     """
     units, extra = divmod(total, granularity.step)
     sizes = np.zeros(len(fixed), dtype=np.int64)
@@ -37,7 +40,7 @@ def solve(fixed: Floats, per_sample: Floats, total: int, granularity: Granularit
 
 
 def solve_with_all(fixed: Floats, per_sample: Floats, total: int, granularity: Granularity) -> Ints:
-    """Like `solve`, but every device gets a piece if there are enough samples."""
+    """This is like `solve`, but every device gets a piece if there are enough samples."""
     rest = total - granularity.least * len(fixed)
     if rest < 0:
         return solve(fixed, per_sample, total, granularity)

@@ -1,4 +1,4 @@
-"""The fused reduction: compiled kernels for the CPU and CUDA, and their twin in plain torch."""
+"""This package has the fused reduction: CPU and CUDA kernels, and their twin in plain torch."""
 
 from .dispatch import reduction_path, weighted_sum
 

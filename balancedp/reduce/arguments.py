@@ -1,4 +1,4 @@
-"""Checks of `weighted_sum`'s arguments, all made before anything is written."""
+"""This module checks all of `weighted_sum`'s arguments before anything is written."""
 
 from collections.abc import Iterable, Mapping, Set
 from numbers import Real

@@ -1,4 +1,4 @@
-"""The C++ kernel, called through ctypes, which releases the GIL."""
+"""This module calls the C++ kernel through ctypes, which releases the GIL."""
 
 import ctypes
 import struct
@@ -25,7 +25,7 @@ _WEIGHTS = [struct.Struct(f"{count}d") for count in range(MAX_SOURCES + 1)]
 
 
 class CpuKernel:
-    """Loads the library, or keeps the reason why it could not."""
+    """The CPU kernel loads the compiled library, or keeps the reason why it could not."""
 
     def __init__(self, path: Path = LIBRARY) -> None:
         self._notice: TwinNotice | None = None
@@ -60,7 +60,7 @@ class CpuKernel:
     def try_sum(
         self, tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor | None
     ) -> Tensor | None:
-        """Sums what `kernel_can_sum` accepts. None means that nothing was written."""
+        """This sums what `kernel_can_sum` accepts. None means that nothing was written."""
         if self._notice is not None:
             self._notice.warn_once()
             return None

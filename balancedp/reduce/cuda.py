@@ -1,4 +1,4 @@
-"""The CUDA kernel on one device: compiled and checked on first use, and dropped if it fails."""
+"""This module runs the CUDA kernel in place of the twin, where it works."""
 
 import math
 import threading
@@ -16,7 +16,7 @@ from .notice import TwinNotice
 
 
 class CudaDevice:
-    """Everything that the kernel asks of torch.cuda."""
+    """This class holds everything that the kernel asks of torch.cuda about one device."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -34,6 +34,8 @@ class CudaDevice:
 
 
 class CudaKernel:
+    """One device's kernel is compiled and checked on first use, and dropped if it fails."""
+
     def __init__(self, card: CudaDevice) -> None:
         self._card = card
         self._architecture = ""
@@ -49,7 +51,7 @@ class CudaKernel:
     def try_sum(
         self, tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor | None
     ) -> Tensor | None:
-        """Sums what `kernel_can_sum` accepts. None means that nothing was written."""
+        """This sums what `kernel_can_sum` accepts. None means that nothing was written."""
         module = self._ready_module()
         if module is not None:
             if isinstance(weights, Tensor) and weights.device != self._card.device:
@@ -100,8 +102,8 @@ class CudaKernel:
         if out is None:
             out = torch.empty_like(tensors[0])
         if isinstance(weights, Tensor):
-            # Weights inside `out` would change under the kernel. A copy may be freed at once,
-            # since only this stream can reuse its memory.
+            # Coefficients inside `out` would change under the kernel. A copy may be freed at
+            # once, since only this stream can reuse its memory.
             shared = weights.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
             weights = weights.to(twin.accumulator_dtype(out.dtype), copy=shared).contiguous()
         module.launch(
@@ -114,7 +116,7 @@ class CudaKernel:
         return out
 
     def _check(self, module: driver.Module, dtype: torch.dtype) -> None:
-        """Compares the kernel with the twin on the host, without using the random state."""
+        """This compares the kernel with the twin on the host, without using the random state."""
         length = 1032
         steps = torch.arange(MAX_SOURCES * length, dtype=torch.float64, device="cpu")
         rows = (steps.sin() * 100).to(dtype).view(MAX_SOURCES, length)

@@ -1,4 +1,4 @@
-"""Chooses between a compiled kernel and the twin for each call."""
+"""This module chooses between a compiled kernel and the twin for each call."""
 
 from collections.abc import Sequence
 
@@ -18,11 +18,11 @@ _kernels: dict[torch.device, CpuKernel | CudaKernel | None] = {}
 def weighted_sum(
     tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, *, out: Tensor | None = None
 ) -> Tensor:
-    """Returns `weights[0] * tensors[0] + weights[1] * tensors[1] + ...`, in one pass over memory.
+    """This computes `weights[0] * tensors[0] + weights[1] * tensors[1] + ...`.
 
-    The terms are added in that order, in float32 (float64 for float64), and the total is rounded
-    once. The arithmetic is plain IEEE, so a zero weight times inf or NaN gives NaN. The result is
-    differentiable in the tensors and the weights.
+    It makes one pass over memory. The terms are added in that order, in float32 (float64 for
+    float64), and the total is rounded once. The arithmetic is plain IEEE, so a zero coefficient
+    times inf or NaN gives NaN. The result is differentiable in `tensors` and `weights`.
 
     Args:
         tensors: One or more floating-point or complex tensors of one shape, dtype and device.
@@ -49,7 +49,7 @@ def weighted_sum(
 
 
 def reduction_path(device: torch.device | str) -> str:
-    """Says in a few words what sums ordinary tensors on `device`. It never warns.
+    """This says in a few words what sums ordinary tensors on `device`. It never warns.
 
     On a GPU this counts as a use: it compiles and checks the kernel, so the answer is true.
     """

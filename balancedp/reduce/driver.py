@@ -1,4 +1,4 @@
-"""The few calls to the CUDA driver that a launch needs, each with its return code checked."""
+"""This module makes the few calls to the CUDA driver that a launch needs, and checks each one."""
 
 import ctypes
 import sys
@@ -29,7 +29,7 @@ _DEFAULT_STREAMS = (0, 1, 2)
 
 
 class Module:
-    """A cubin for one device, loaded once into each of that device's contexts that uses it."""
+    """A module is a cubin for one device, loaded once into each of its contexts that uses it."""
 
     def __init__(self, ordinal: int, cubin: bytes) -> None:
         self._cubin = cubin
@@ -46,7 +46,7 @@ class Module:
         self._call("cuDevicePrimaryCtxRetain", byref(self._primary), self._device)
 
     def launch(self, name: str, blocks: int, threads: int, stream: int, argument: bytes) -> None:
-        """Queues a kernel of one argument. After a `KernelError`, nothing has been queued."""
+        """This queues a kernel of one argument. After a `KernelError`, nothing has been queued."""
         context = self._context_for(stream)
         # The device guard. torch's would leave a new thread with no context on device 0.
         self._call("cuCtxPushCurrent_v2", context)
@@ -58,7 +58,7 @@ class Module:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()), error=RuntimeError)
 
     def _context_for(self, stream: int) -> c_void_p:
-        """The context that torch's own kernels would use: the primary one, or a green one."""
+        """This is the context that torch's own kernels would use: the primary, or a green one."""
         context, device = c_void_p(), c_int()
         if stream not in _DEFAULT_STREAMS:
             self._call("cuStreamGetCtx", stream, byref(context))

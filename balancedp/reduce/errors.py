@@ -1,5 +1,5 @@
-"""The one error that sends a GPU's sums to the twin."""
+"""This module defines the one error that sends a GPU's sums to the twin."""
 
 
 class KernelError(RuntimeError):
-    """The CUDA kernel could not be compiled, loaded, launched or trusted."""
+    """This error says that the CUDA kernel could not be compiled, loaded, launched or trusted."""

@@ -1,4 +1,4 @@
-"""Turns a sum into the name, grid and argument of a kernel in csrc/weighted_sum.cu."""
+"""This module turns a sum into the name, grid and argument of a kernel in csrc/weighted_sum.cu."""
 
 import struct
 from array import array
@@ -15,7 +15,7 @@ KERNEL_NAMES = {dtype: f"weighted_sum_{str(dtype).removeprefix('torch.')}" for d
 _PACK_BYTES = 16
 # A few waves fill any card, and the kernel strides over the rest.
 _BLOCKS_PER_MULTIPROCESSOR = 32
-# `Arguments` up to its weights: out, sources, device_weights, length, count.
+# `Arguments` up to its `weights`: out, sources, device_weights, length, count.
 _HEADER = struct.Struct(f"=Q{MAX_SOURCES}QQqq")
 
 
@@ -27,10 +27,10 @@ def block_count(nbytes: int, multiprocessors: int) -> int:
 def pack_argument(
     tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor
 ) -> bytes:
-    """A tensor of weights must be contiguous, on the device, and of the accumulator's dtype."""
+    """`weights`, if a tensor, must be contiguous, on the device, and of the accumulator's dtype."""
     address, values = (weights.data_ptr(), ()) if isinstance(weights, Tensor) else (0, weights)
     sources = [*map(Tensor.data_ptr, tensors), *[0] * (MAX_SOURCES - len(tensors))]
     header = _HEADER.pack(out.data_ptr(), *sources, address, out.numel(), len(tensors))
-    # Like torch, and unlike struct, array rounds a weight too large for float32 to inf.
+    # Like torch, and unlike struct, array rounds a coefficient too large for float32 to inf.
     by_value = array("d" if out.dtype == torch.float64 else "f", values)
     return header + by_value.tobytes().ljust(MAX_SOURCES * by_value.itemsize, b"\0")

@@ -1,4 +1,4 @@
-"""What the compiled kernels can sum. The twin takes everything else."""
+"""This module says what the compiled kernels can sum. The twin takes everything else."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 def kernel_can_sum(
     tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor | None
 ) -> bool:
-    """Whether a loop over raw memory gives what the twin would, for these checked arguments."""
+    """It can if a loop over raw memory gives what the twin would, for these checked arguments."""
     if is_intercepted() or len(tensors) > MAX_SOURCES or tensors[0].dtype not in DTYPES:
         return False
     arrays = tensors if out is None else [*tensors, out]
@@ -33,7 +33,7 @@ def kernel_can_sum(
 
 
 def _laid_out_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether each fills one block of memory in the same order, as channels-last tensors do."""
+    """They are if each fills one block of memory in the same order, as channels-last tensors do."""
     if all(map(Tensor.is_contiguous, tensors)):
         return True
     shape, strides = tensors[0].shape, tensors[0].stride()

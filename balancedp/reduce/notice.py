@@ -1,11 +1,14 @@
-"""The warning that a kernel has given way to the twin."""
+"""This module warns that a kernel has given way to the twin."""
 
 import threading
 import warnings
 
 
 class TwinNotice:
-    """Why a kernel cannot serve: `summary` is for reports, and `detail` for the one warning."""
+    """A notice says why a kernel cannot serve.
+
+    `summary` is for reports, and `detail` for the one warning.
+    """
 
     def __init__(self, summary: str, detail: str) -> None:
         self.path = f"torch twin ({summary})"

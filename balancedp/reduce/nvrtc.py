@@ -1,4 +1,7 @@
-"""Compiles the CUDA kernel with the NVRTC that torch brings. It needs no GPU and no toolkit."""
+"""This module compiles the CUDA kernel with the NVRTC that torch brings.
+
+It needs no GPU and no toolkit.
+"""
 
 import ctypes
 import functools
@@ -20,7 +23,7 @@ def kernel_source() -> Path:
 
 
 def architecture_for(major: int, minor: int) -> str:
-    """The newest architecture that NVRTC knows and a card of this compute capability can run."""
+    """This picks the newest architecture that NVRTC knows and a card of this capability can run."""
     count = c_int()
     _call("nvrtcGetNumSupportedArchs", byref(count))
     known = (c_int * count.value)()
@@ -36,7 +39,7 @@ def architecture_for(major: int, minor: int) -> str:
 
 @functools.cache
 def compile_kernel(architecture: str, output: str = "CUBIN") -> bytes:
-    """Returns the "CUBIN" or the "PTX". Only a cubin loads on a driver older than NVRTC."""
+    """The result is the "CUBIN" or the "PTX". Only a cubin loads on a driver older than NVRTC."""
     source, name = kernel_source().read_bytes(), SOURCE_NAME.encode()
     flags = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--fmad=false"]
     program = c_void_p()

@@ -1,4 +1,7 @@
-"""The weighted sum in plain torch: the kernels' reference, and what serves where they cannot."""
+"""The twin is the weighted sum in plain torch.
+
+It is the kernels' reference, and serves where they cannot.
+"""
 
 from collections.abc import Sequence
 
@@ -7,14 +10,14 @@ from torch import Tensor
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The precision of the weights, products and partial sums for real tensors of `dtype`."""
+    """Coefficients, products and partial sums have this precision for real tensors of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def weighted_sum(
     tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, out: Tensor | None = None
 ) -> Tensor:
-    """Sums checked arguments. `out` is written last, so it may overlap anything."""
+    """This sums checked arguments. `out` is written last, so it may overlap anything."""
     if tensors[0].is_complex():
         # A complex product would add inf * 0 to one part when the other is infinite.
         parts = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]

@@ -1,4 +1,4 @@
-"""`balancedp demo`: its command line."""
+"""This package is `balancedp demo`, and this module is its command line."""
 
 import argparse
 import math

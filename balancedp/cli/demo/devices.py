@@ -1,4 +1,4 @@
-"""Chooses the demo's devices and, on the CPU, makes them unequal."""
+"""This module chooses the demo's devices and, on the CPU, makes them unequal."""
 
 import contextlib
 import os
@@ -17,19 +17,21 @@ _NO_GAIN = "Neither worker is slowed, so expect no gain from balancing."
 
 @dataclass(frozen=True)
 class Rig:
+    """A rig is the devices that the demo trains on, with a description for people."""
+
     devices: list[torch.device]
     description: str
 
     @property
     def label(self) -> str:
-        """What the speeds were measured on."""
+        """The label says what the speeds were measured on."""
         kind = self.devices[0].type
         return "GPU" if kind in ("cuda", "xpu") else kind.upper()
 
 
 @contextlib.contextmanager
 def arranged() -> Iterator[Rig]:
-    """Leaves the process as it found it."""
+    """This context leaves the process as it found it."""
     accelerators = all_accelerators()
     if len(accelerators) > 1:
         yield Rig(accelerators, ", ".join(map(device_name, accelerators)))
@@ -45,7 +47,7 @@ def arranged() -> Iterator[Rig]:
 
 
 def _slow_second_worker(stack: contextlib.ExitStack) -> str:
-    """Until `stack` closes. Returns what was done, in words."""
+    """The load lasts until `stack` closes. The result says in words what was done."""
     if not hasattr(os, "sched_setaffinity"):
         return f"This system cannot pin a process to a core.\n{_NO_GAIN}"
     allowed = os.sched_getaffinity(0)

@@ -1,4 +1,4 @@
-"""The demo's task: predict the next byte of Python's own documentation."""
+"""This module has the demo's model, which predicts the next byte of Python's own documentation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _HEAD_WIDTH = 64
 
 @dataclass(frozen=True)
 class Size:
+    """A size is the model's dimensions, with the batch and the learning rate that suit them."""
+
     width: int
     layers: int
     context: int
@@ -45,11 +47,14 @@ def read_text() -> Tensor:
 
 
 def draw_batch(text: Tensor, samples: int, context: int, step: int) -> tuple[Tensor, Tensor]:
-    """Passages, and the byte after each of their bytes. A step always gets the same ones."""
+    """A batch is passages, and the byte after each of their bytes.
+
+    A step always gets the same ones.
+    """
     generator = torch.Generator().manual_seed(step)
     starts = torch.randint(len(text) - context, (samples, 1), generator=generator)
-    places = starts + torch.arange(context)
-    return text[places], text[places + 1]
+    positions = starts + torch.arange(context)
+    return text[positions], text[positions + 1]
 
 
 def next_byte_loss(logits: Tensor, target: Tensor) -> Tensor:
@@ -57,7 +62,10 @@ def next_byte_loss(logits: Tensor, target: Tensor) -> Tensor:
 
 
 class Transformer(nn.Module):
-    """It has no dropout, whose masks would depend on the split."""
+    """This model is a small causal transformer over bytes.
+
+    It has no dropout, whose masks would depend on the split.
+    """
 
     def __init__(self, size: Size) -> None:
         super().__init__()
@@ -74,6 +82,8 @@ class Transformer(nn.Module):
 
 
 class _Layer(nn.Module):
+    """A layer is causal self-attention and then a feed-forward network, each with a residual."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))

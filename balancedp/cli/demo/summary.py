@@ -1,4 +1,4 @@
-"""What the demo prints."""
+"""This module writes what the demo prints."""
 
 import textwrap
 

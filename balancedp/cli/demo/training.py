@@ -1,4 +1,4 @@
-"""Two training runs that differ only in how they split a batch."""
+"""This module makes two training runs that differ only in how they split a batch."""
 
 import copy
 import time
@@ -15,6 +15,8 @@ _RAMP = 10  # steps over which the learning rate rises
 
 
 class TrainingRun:
+    """A run trains one wrapped model, and records its losses and step times."""
+
     def __init__(
         self, name: str, model: BalancedDataParallel[Transformer], text: Tensor, size: Size
     ) -> None:
@@ -44,7 +46,7 @@ class TrainingRun:
 def start_runs(
     text: Tensor, size: Size, devices: Sequence[torch.device]
 ) -> tuple[TrainingRun, TrainingRun]:
-    """The run with equal shards and the balanced one, from the same weights."""
+    """The run with equal shards and the balanced one start from the same parameters."""
     torch.manual_seed(0)
     network = Transformer(size)
 
@@ -57,7 +59,7 @@ def start_runs(
 
 
 def take_turns(runs: Sequence[TrainingRun], steps: int, block: int, time_limit: float) -> None:
-    """Alternates in blocks of steps, so that a drift in the machine's speed affects runs alike.
+    """The runs alternate in blocks of steps, so that a drift in machine speed affects them alike.
 
     The first round warms up and is not timed. After the second, no round starts that would end
     past `time_limit` seconds.

@@ -1,4 +1,4 @@
-"""`balancedp devices`: its command line."""
+"""This package is `balancedp devices`, and this module is its command line."""
 
 import argparse
 from dataclasses import asdict

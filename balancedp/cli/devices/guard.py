@@ -1,4 +1,4 @@
-"""Ends a command properly, although the hardware that it looks at may fail or hang."""
+"""This module ends a command properly, although the hardware that it looks at may fail or hang."""
 
 from collections.abc import Callable
 

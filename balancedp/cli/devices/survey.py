@@ -1,4 +1,4 @@
-"""Collects what is known of the machine. The field names are the keys of the JSON."""
+"""This module collects what is known of the machine. The field names are the keys of the JSON."""
 
 import os
 import platform
@@ -21,7 +21,10 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "BALANCEDP_PEER_COPIE
 
 @dataclass
 class Device:
-    """None stands for unknown. Memory is in bytes."""
+    """This record holds what is known of one device.
+
+    None stands for unknown; memory is in bytes.
+    """
 
     device: str
     name: str | None = None
@@ -46,6 +49,8 @@ class Device:
 
 @dataclass
 class Machine:
+    """This record is the whole survey: versions, environment, devices and notes."""
+
     versions: dict[str, str | None]
     environment: dict[str, str]
     devices: list[Device]

@@ -1,4 +1,4 @@
-"""The survey, for people."""
+"""This module prints the survey for people."""
 
 from balancedp.cli.devices.survey import Device, Machine
 from balancedp.cli.output import print_line, print_table

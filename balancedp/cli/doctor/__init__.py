@@ -1,4 +1,4 @@
-"""`balancedp doctor`: its command line and its report."""
+"""This package is `balancedp doctor`, and this module is its command line and its report."""
 
 import argparse
 from dataclasses import asdict

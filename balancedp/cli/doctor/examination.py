@@ -1,4 +1,4 @@
-"""Runs the checks in turn, each with a time limit, and spares a device that has failed."""
+"""This module runs the checks in turn, each with a time limit, and spares a device that failed."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ Status = Literal["passed", "failed", "skipped"]
 
 @dataclass(frozen=True)
 class Result:
-    """The field names are the keys of the JSON."""
+    """A result is the outcome of one check. The field names are the keys of the JSON."""
 
     check: str
     devices: list[str]

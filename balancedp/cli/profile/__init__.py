@@ -1,4 +1,4 @@
-"""`balancedp profile`: its command line."""
+"""This package is `balancedp profile`, and this module is its command line."""
 
 import argparse
 import contextlib
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Keeps what the user's code prints out of the results, be it Python, C or a subprocess."""
+    """This keeps what the user's Python, C or subprocesses print out of the results."""
     stream, saved = sys.stdout, os.dup(1)
     stream.flush()
     try:

@@ -1,4 +1,4 @@
-"""A few well-known models in plain torch, each with an example batch and its loss."""
+"""This module builds a few well-known models in plain torch, each with a batch and its loss."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ _CLASSES = 1000
 
 
 def build(name: str, shape: Shape) -> Loaded:
-    """With a batch of one sample, which the caller has found room for."""
+    """The model comes with a batch of one sample, which the caller has found room for."""
     usual = BUILT_IN[name]
     if name != "mlp" and len(shape) != len(usual):
         raise CommandError(
@@ -52,6 +52,8 @@ def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.
 
 
 class _Block(nn.Module):
+    """A block is one of ResNet's residual blocks, plain or with a bottleneck."""
+
     def __init__(self, inputs: int, width: int, stride: int, *, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width

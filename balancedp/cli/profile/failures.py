@@ -1,4 +1,4 @@
-"""Turns whatever the user's code raises into one line."""
+"""This module turns whatever the user's code raises into one line."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Finds the user's callable, calls it, and checks what it returns."""
+"""This module finds the user's callable, calls it, and checks what it returns."""
 
 import contextlib
 import importlib
@@ -20,6 +20,8 @@ from balancedp.cli.profile.failures import explained
 
 @dataclass(frozen=True)
 class Loaded:
+    """This record holds the module to profile, and its example batch and loss if it has them."""
+
     module: nn.Module
     batch: Any = None
     loss_fn: Callable[..., Any] | None = None

@@ -1,4 +1,4 @@
-"""Times the wrapper's real steps, the links, and the first device's work for the others."""
+"""This module times the wrapper's real steps, the links, and the first device's work for others."""
 
 import math
 import statistics
@@ -36,7 +36,7 @@ _LONG_COPY = 0.02  # seconds
 
 
 class Runner:
-    """A wrapper with fixed shares. The module must be on the first of `devices`."""
+    """A runner times a wrapper with fixed shares. The module must be on the first of `devices`."""
 
     def __init__(
         self, workload: Workload, devices: Sequence[torch.device], shares: Sequence[int]
@@ -48,7 +48,7 @@ class Runner:
 
     @property
     def schedule(self) -> Schedule:
-        """Of the last step."""
+        """This is the last step's schedule."""
         last = self._model._running().steps.last
         assert last is not None
         return last.schedule
@@ -75,12 +75,15 @@ class Runner:
 
 
 def typical(steps: Sequence[TimedStep]) -> TimedStep:
-    """The real step whose time is the median."""
+    """The typical step is the real one whose time is the median."""
     return sorted(steps, key=lambda step: step.seconds)[(len(steps) - 1) // 2]
 
 
 def ladder(batch_size: int) -> list[int]:
-    """From the largest, which teaches the wrapper most. BatchNorm cannot train on one sample."""
+    """The sizes start from the largest, which teaches the wrapper most.
+
+    They stop above 1, since BatchNorm cannot train on one sample.
+    """
     halves = [batch_size >> k for k in range(1, _POINTS)]
     return [batch_size, *(size for size in halves if size > 1)]
 
@@ -92,8 +95,8 @@ def measure_device(
     steps: int,
     advance: Callable[[str], None],
 ) -> DeviceProfile:
-    """It gets whole batches, in its place among the others, so its copies are timed too."""
-    device, first_device = devices[device_index], devices[0]
+    """The device gets whole batches, at its index among the others, so its copies are timed too."""
+    device, first = devices[device_index], devices[0]
     found = DeviceProfile(
         id=str(device),
         name=device_name(device),
@@ -116,9 +119,7 @@ def measure_device(
         return replace(found, largest_batch=0)
     # Last, since by now the wrapper has tested the pair and chosen its route.
     return (
-        found
-        if CPU in (first_device, device)
-        else replace(found, peer_speed=_link_speed(first_device, device))
+        found if CPU in (first, device) else replace(found, peer_speed=_link_speed(first, device))
     )
 
 
@@ -132,7 +133,10 @@ def _check_balanceable(schedule: Schedule, devices: Sequence[torch.device]) -> N
 
 
 def _with_memory(device: DeviceProfile, budget: DeviceBudget) -> DeviceProfile:
-    """From the wrapper's own budget: tensors followed through two small passes, and headroom."""
+    """The figures come from the wrapper's own budget.
+
+    That has tensors followed through two small passes, and headroom.
+    """
     device, footprint = replace(device, granularity=budget.granularity), budget.footprint
     if footprint is None or footprint.rough:
         return replace(device, largest_batch=None)
@@ -150,26 +154,24 @@ def _repeat(runner: Runner, size: int, most: int) -> list[TimedStep]:
     return steps
 
 
-def _point(steps: Sequence[TimedStep], device_index: int, upload: float) -> Point:
-    pieces = steps[-1].plan.micro_batches[device_index]
+def _point(steps: Sequence[TimedStep], k: int, upload: float) -> Point:
+    pieces = steps[-1].plan.micro_batches[k]
     if len(pieces) > 1:
         upload = 0.0  # micro-batches are uploaded as they run, inside the busy time
     # Now and then the wrapper probes the model again, which lengthens all but the busy time.
     return Point(
         samples=sum(pieces),
         passes=len(pieces),
-        seconds=max(1e-9, statistics.median(step.busy[device_index] for step in steps) + upload),
-        before=min(step.link[device_index] for step in steps),
-        after=max(
-            0.0, min(s.whole - s.link[device_index] - s.busy[device_index] for s in steps) - upload
-        ),
+        seconds=max(1e-9, statistics.median(step.busy[k] for step in steps) + upload),
+        before=min(step.link[k] for step in steps),
+        after=max(0.0, min(s.whole - s.link[k] - s.busy[k] for s in steps) - upload),
         host=max(0.0, min(step.seconds - step.whole for step in steps)),
         staggered=steps[-1].staggered,
     )
 
 
 def _link_speed(source: torch.device, target: torch.device) -> float | None:
-    """Bytes a second, in copies that grow to the size that the wrapper sends."""
+    """The result is bytes a second, in copies that grow to the size that the wrapper sends."""
     most = min(BUCKET_BYTES, free_memory(source) / 4, free_memory(target) / 4)
     if source == target or most < 1024:
         return None
@@ -204,7 +206,7 @@ def measure_first_device(module: torch.nn.Module, first_device: torch.device) ->
 
 
 def _quickest(work: Callable[[], object], source: torch.device, target: torch.device) -> float:
-    """Seconds on `target`'s clock, for work that `source` must not delay."""
+    """The result is seconds on `target`'s clock, for work that `source` must not delay."""
     times = []
     for _ in range(3):
         if source != CPU:

@@ -1,4 +1,4 @@
-"""Draws the curves, and a timeline of one equal step and one balanced step."""
+"""This module draws the curves, and a timeline of one equal step and one balanced step."""
 
 import textwrap
 from pathlib import Path
@@ -27,7 +27,7 @@ _WIDE_ENOUGH = 0.14  # of the axis, for a label inside a bar
 
 
 def draw(profile: Profile, path: Path, title: str | None = None) -> None:
-    """Needs no display, and leaves matplotlib's global state alone."""
+    """This needs no display, and leaves matplotlib's global state alone."""
     try:
         figure(profile, title).savefig(path, dpi=100)
     except OSError as error:
@@ -60,16 +60,11 @@ def figure(profile: Profile, title: str | None = None) -> Figure:
 
 
 def _draw_curves(axes: Axes, profile: Profile) -> None:
-    for device_index, (label, device) in enumerate(
-        zip(profile.labels, profile.devices, strict=True)
-    ):
-        colour, name = (
-            _COLOURS[device_index % len(_COLOURS)],
-            device.name.replace(device.id, label, 1),
-        )
+    for k, (label, device) in enumerate(zip(profile.labels, profile.devices, strict=True)):
+        colour, name = _COLOURS[k % len(_COLOURS)], device.name.replace(device.id, label, 1)
         samples, speeds = [p.samples for p in device.curve], [p.speed for p in device.curve]
         # Twin cards have the same curve, so each line is thinner than the one under it.
-        width = 1.4 + 2.2 * (1 - (device_index + 1) / len(profile.devices))
+        width = 1.4 + 2.2 * (1 - (k + 1) / len(profile.devices))
         axes.plot(samples, speeds, "o-", color=colour, label=name, lw=width, ms=2 + 2 * width)
         for point in device.curve:
             if point.passes > 1:
@@ -93,38 +88,24 @@ def _draw_curves(axes: Axes, profile: Profile) -> None:
 def _draw_step(axes: Axes, profile: Profile, contender: Contender, span: float) -> None:
     """Devices have no clock in common, so measured durations are laid in the order of the queue."""
     step, sizes = contender.step, contender.step.plan.sizes
-    starts = start_times(
-        {device_index: 1000 * step.link[device_index] for device_index, n in enumerate(sizes) if n},
-        step.staggered,
-    )
-    ends = {
-        device_index: start + 1000 * step.busy[device_index]
-        for device_index, start in starts.items()
-    }
+    starts = start_times({k: 1000 * step.link[k] for k, n in enumerate(sizes) if n}, step.staggered)
+    ends = {k: start + 1000 * step.busy[k] for k, start in starts.items()}
     last = max(ends.values())
     whole = max(1000 * step.whole, last)
-    for device_index, size in enumerate(sizes):
-        start, end = starts.get(device_index, 0.0), ends.get(device_index, 0.0)
+    for k, size in enumerate(sizes):
+        start, end = starts.get(k, 0.0), ends.get(k, 0.0)
         rest = last if size else whole
-        colour = _COLOURS[device_index % len(_COLOURS)]
-        axes.broken_barh([(0, start), (rest, whole - rest)], (device_index - 0.4, 0.8), **_COPIES)
-        axes.broken_barh([(start, end - start)], (device_index - 0.4, 0.8), facecolor=colour)
-        axes.broken_barh([(end, rest - end)], (device_index - 0.4, 0.8), label="idle", **_IDLE)
+        colour = _COLOURS[k % len(_COLOURS)]
+        axes.broken_barh([(0, start), (rest, whole - rest)], (k - 0.4, 0.8), **_COPIES)
+        axes.broken_barh([(start, end - start)], (k - 0.4, 0.8), facecolor=colour)
+        axes.broken_barh([(end, rest - end)], (k - 0.4, 0.8), label="idle", **_IDLE)
         if end - start > _WIDE_ENOUGH * span:
             text = f"{size:,} sample{'s' * (size > 1)}"
-            axes.text(
-                (start + end) / 2, device_index, text, color="white", ha="center", va="center"
-            )
+            axes.text((start + end) / 2, k, text, color="white", ha="center", va="center")
         if rest - end > _WIDE_ENOUGH * span:
             text, box = f"idle {(rest - end) / whole:.0%}", {"fc": "white", "lw": 0, "pad": 1.5}
             axes.text(
-                (end + rest) / 2,
-                device_index,
-                text,
-                color="#a52a1d",
-                ha="center",
-                va="center",
-                bbox=box,
+                (end + rest) / 2, k, text, color="#a52a1d", ha="center", va="center", bbox=box
             )
     heading = contender.name if contender.only is not None else contender.name.capitalize()
     heading += f": {1000 * step.seconds:,.{0 if step.seconds >= 0.1 else 1}f} ms a step"

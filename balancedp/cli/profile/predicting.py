@@ -1,4 +1,4 @@
-"""From each device's curve to the time of any split, and to the best one."""
+"""This module predicts the time of any split from each device's curve, and finds the best one."""
 
 import itertools
 import statistics
@@ -15,7 +15,7 @@ _TEAM_GAIN = 0.02  # of a step; for less, one device alone is the simpler advice
 
 
 class _DeviceModel:
-    """One device's part in a step."""
+    """This model predicts one device's part in a step."""
 
     def __init__(self, curve: Sequence[Point]) -> None:
         self._samples = np.array([point.samples for point in curve], dtype=float)
@@ -33,7 +33,7 @@ class _DeviceModel:
         self._large = curve[-max(3, 1 + sum(point.passes > 1 for point in curve)) :]
 
     def seconds(self, samples: int) -> float:
-        """Between the measured points, since a card that is not full is far from a line."""
+        """This interpolates the points, since a card that is not full is far from a line."""
         return float(np.interp(samples, self._samples, self._seconds))
 
     def after(self, samples: int) -> float:
@@ -42,7 +42,10 @@ class _DeviceModel:
 
 
 class Forecast:
-    """For one batch size. A device with an empty curve cannot take part."""
+    """A forecast predicts step times for one batch size.
+
+    A device with an empty curve cannot take part.
+    """
 
     def __init__(
         self,
@@ -52,34 +55,28 @@ class Forecast:
         first_costs: FirstDeviceCosts | None = None,
     ) -> None:
         """`first_costs` are needed where the curves are staggered."""
-        self._models = {
-            device_index: _DeviceModel(curve) for device_index, curve in enumerate(curves) if curve
-        }
+        self._models = {k: _DeviceModel(curve) for k, curve in enumerate(curves) if curve}
         self._count, self._total, self._granularity = len(curves), total, granularity
         self._host = statistics.median(model.host for model in self._models.values())
         self._first_costs = first_costs
 
     def seconds(self, sizes: Sizes) -> float:
-        """The weights go out and, once all devices are done, the last gradients come back."""
+        """The parameters go out and, once all devices are done, the last gradients come back."""
         team = team_of(sizes)
         ends = self._ends(team, sizes)
         if self._first_costs is None:
-            afters = (
-                self._models[device_index].after(sizes[device_index]) for device_index in team
-            )
+            afters = (self._models[k].after(sizes[k]) for k in team)
             return max(ends.values()) + sum(afters) + self._host
         # Those who finish early return their gradients meanwhile, one device at a time.
         returned = 0.0
-        for device_index in sorted(ends.keys() - {0}, key=ends.__getitem__):
-            journey = max(
-                0.0, self._models[device_index].after(sizes[device_index]) - self._finish(0)
-            )
-            returned = max(returned + journey, ends[device_index])
+        for k in sorted(ends.keys() - {0}, key=ends.__getitem__):
+            journey = max(0.0, self._models[k].after(sizes[k]) - self._finish(0))
+            returned = max(returned + journey, ends[k])
         latest = max(returned, ends.get(0, 0.0))
         return latest + self._first_costs.term * (len(team) - 1) + self._host
 
     def alone(self, device_index: int) -> float:
-        """With the module on that device, so that no weights travel."""
+        """This is the step's time with the module on that device, so that no parameters travel."""
         model = self._models[device_index]
         # A device that is given the module and the whole batch has nothing to add up.
         finish = self._finish(device_index) if model.in_pieces or not model.before else 0.0
@@ -89,51 +86,41 @@ class Forecast:
         return min(self._models, key=self.alone)
 
     def equal(self) -> Sizes:
-        """As nn.DataParallel splits, where the wrapper can do that too."""
+        """This splits as nn.DataParallel does, where the wrapper can do that too."""
         sizes = equal_split(self._total, self._count)
         if all(
             not n or (k in self._models and n >= self._granularity.least)
             for k, n in enumerate(sizes)
         ):
             return sizes
-        shares = [device_index in self._models for device_index in range(self._count)]
+        shares = [k in self._models for k in range(self._count)]
         return proportional_split(shares, self._total, self._granularity)
 
     def best(self) -> Sizes | None:
-        """None if no split beats the fastest device alone."""
+        """The result is None if no split beats the fastest device alone."""
         everyone = tuple(self._models)
         teams = [everyone, *self._lines(everyone, self.equal()).smaller_teams(everyone)]
-        rank_shares = [self.equal(), *(sizes for team in teams for sizes in self._approach(team))]
-        shared = [sizes for sizes in rank_shares if max(sizes) < self._total]
+        splits = [self.equal(), *(sizes for team in teams for sizes in self._approach(team))]
+        shared = [sizes for sizes in splits if max(sizes) < self._total]
         best = min(shared, key=self.seconds, default=None)
         goal = self.alone(self.fastest()) * (1 - _TEAM_GAIN)
         return best if best is not None and self.seconds(best) < goal else None
 
     def _approach(self, team: Team) -> list[Sizes]:
-        rank_shares = [self.equal()]
+        splits = [self.equal()]
         for _ in range(_ROUNDS):
-            rank_shares.append(
-                self._lines(team, rank_shares[-1]).split(team, self._total, self._granularity)
-            )
-        return rank_shares[1:]
+            splits.append(self._lines(team, splits[-1]).split(team, self._total, self._granularity))
+        return splits[1:]
 
     def _lines(self, team: Team, near: Sizes) -> Costs:
-        """Straight lines for the solver, which meet the curves at the sizes `near`."""
-        per_sample, fixed_cost, sync_overhead = (
-            np.ones(self._count),
-            np.zeros(self._count),
-            np.zeros(self._count),
-        )
-        for device_index, end in self._ends(team, near).items():
-            model = self._models[device_index]
-            per_sample[device_index], fixed_cost[device_index] = (
-                model.slope,
-                end / model.slope - near[device_index],
-            )
-            copies = model.before + model.after(near[device_index])
-            sync_overhead[device_index] = (
-                copies if self._first_costs is None else self._first_costs.term
-            )
+        """The solver gets straight lines, which meet the curves at the sizes `near`."""
+        per_sample = np.ones(self._count)
+        fixed_cost, sync_overhead = np.zeros(self._count), np.zeros(self._count)
+        for k, end in self._ends(team, near).items():
+            model = self._models[k]
+            per_sample[k], fixed_cost[k] = (model.slope, end / model.slope - near[k])
+            copies = model.before + model.after(near[k])
+            sync_overhead[k] = copies if self._first_costs is None else self._first_costs.term
         # The same delay for all moves no split, and keeps every fixed cost positive.
         return Costs(
             per_sample,
@@ -142,44 +129,38 @@ class Forecast:
         )
 
     def _ends(self, team: Team, sizes: Sizes) -> dict[int, float]:
-        """When each device is done. If staggered: when the step would end for its sake alone."""
-        models = {device_index: self._models[device_index] for device_index in team}
+        """The result says when each device is done.
+
+        If the step is staggered, it says when the step would end for that device's sake alone.
+        """
+        models = {k: self._models[k] for k in team}
         starts = start_times(
             {k: model.before for k, model in models.items()}, bool(self._first_costs)
         )
-        ends = {
-            device_index: starts[device_index] + model.seconds(sizes[device_index])
-            for device_index, model in models.items()
-        }
+        ends = {k: starts[k] + model.seconds(sizes[k]) for k, model in models.items()}
         if self._first_costs is None:
             return ends
         if len(team) > 1 and 0 in team:  # the others' own steps included it
             ends[0] += self._first_costs.packing
-        return {
-            device_index: end + models[device_index].after(sizes[device_index])
-            for device_index, end in ends.items()
-        }
+        return {k: end + models[k].after(sizes[k]) for k, end in ends.items()}
 
     def _finish(self, device_index: int) -> float:
-        """The end of a step in which no gradient has to travel, at that device's pace."""
-        first_device = self._models.get(0)
+        """This is the end of a step in which no gradient has to travel, at that device's speed."""
+        first = self._models.get(0)
         return (
-            first_device.after(self._total) * self._models[device_index].slope / first_device.slope
-            if first_device
+            first.after(self._total) * self._models[device_index].slope / first.slope
+            if first
             else 0.0
         )
 
 
 def start_times(copies: dict[int, float], staggered: bool) -> dict[int, float]:
-    """When each device has its weights, by position.
+    """The result says when each device has its parameters, by device index.
 
-    In a `staggered` step they are relayed, at the pace of the slowest link so far. Otherwise the
-    first device sends them in turn, and so starts last.
+    In a `staggered` step they pass along a chain, at the speed of the slowest link so far.
+    Otherwise the first device sends them in turn, and so starts last.
     """
     if staggered:
         return dict(zip(copies, itertools.accumulate(copies.values(), max), strict=True))
     starts = dict(zip(copies, np.cumsum(list(copies.values())).tolist(), strict=True))
-    return {
-        device_index: start if device_index else sum(copies.values())
-        for device_index, start in starts.items()
-    }
+    return {k: start if k else sum(copies.values()) for k, start in starts.items()}

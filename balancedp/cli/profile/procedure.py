@@ -1,4 +1,4 @@
-"""Measures each device, predicts, and only then runs the splits that it predicted."""
+"""This module measures each device, predicts, and only then runs the splits that it predicted."""
 
 import warnings
 from collections.abc import Sequence
@@ -73,11 +73,9 @@ def _measure(
     progress = Progress("measuring", len(devices) * len(ladder(workload.size)))
     with progress, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # nobody is advised to run these splits
-        for device_index, device in enumerate(devices):
+        for k, device in enumerate(devices):
             with explained(f"training on {device}"):
-                measured.append(
-                    measure_device(workload, devices, device_index, steps, progress.advance)
-                )
+                measured.append(measure_device(workload, devices, k, steps, progress.advance))
     if not any(device.curve for device in measured):
         raise CommandError("no device has room for one piece. Free memory, or shrink a sample.")
     return measured
@@ -89,18 +87,18 @@ def _compare(
     measured: Sequence[DeviceProfile],
     steps: int,
 ) -> tuple[Contender, Contender | None, Contender | None]:
-    """The best way, equal shards, and the fastest device alone."""
+    """The contenders are the best way, equal shards, and the fastest device alone."""
     granularity = next(device.granularity for device in measured if device.curve)
     curves = [device.curve for device in measured]
     staggered = any(point.staggered for curve in curves for point in curve)
     first_costs = measure_first_device(workload.module, devices[0]) if staggered else None
     forecast = Forecast(curves, workload.size, granularity, first_costs)
     fastest, equal, best = forecast.fastest(), forecast.equal(), forecast.best()
-    only = tuple(workload.size * (device_index == fastest) for device_index in range(len(devices)))
+    only = tuple(workload.size * (k == fastest) for k in range(len(devices)))
     moves = devices[fastest] != devices[0]
-    rank_shares = list(dict.fromkeys([equal, best or equal, *([] if moves else [only])]))
-    with Progress("comparing", (len(rank_shares) + moves) * (_WARM_UP + steps)) as progress:
-        timed = _take_turns(workload, devices, rank_shares, steps, progress)
+    splits = list(dict.fromkeys([equal, best or equal, *([] if moves else [only])]))
+    with Progress("comparing", (len(splits) + moves) * (_WARM_UP + steps)) as progress:
+        timed = _take_turns(workload, devices, splits, steps, progress)
         if moves:
             workload.module.to(devices[fastest])
             whole = (workload.size,)
@@ -120,13 +118,13 @@ def _compare(
 def _take_turns(
     workload: Workload,
     devices: Sequence[torch.device],
-    rank_shares: Sequence[Sizes],
+    splits: Sequence[Sizes],
     steps: int,
     progress: Progress,
 ) -> dict[Sizes, TimedStep]:
-    """Step by step, so that a drift in the machine's speed affects all splits alike."""
-    runners = {sizes: Runner(workload, devices, sizes) for sizes in rank_shares}
-    taken: dict[Sizes, list[TimedStep]] = {sizes: [] for sizes in rank_shares}
+    """The splits alternate step by step, so that a drift in machine speed affects all alike."""
+    runners = {sizes: Runner(workload, devices, sizes) for sizes in splits}
+    taken: dict[Sizes, list[TimedStep]] = {sizes: [] for sizes in splits}
     for _ in range(_WARM_UP + steps):
         for sizes, runner in runners.items():
             taken[sizes].append(runner.step(workload.size))
@@ -135,7 +133,7 @@ def _take_turns(
 
 
 def _in_place(step: TimedStep, device_index: int, count: int) -> TimedStep:
-    """A step of one device, with entries for the idle ones too."""
+    """This gives a step of one device entries for the idle ones too."""
     pieces = tuple(step.plan.micro_batches[0] if k == device_index else () for k in range(count))
     busy = tuple(step.busy[0] if k == device_index else 0.0 for k in range(count))
     return replace(step, plan=Plan(pieces), link=(0.0,) * count, busy=busy)

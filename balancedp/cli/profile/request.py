@@ -1,4 +1,4 @@
-"""What was asked for, checked as far as it can be without torch."""
+"""This module reads what was asked for, and checks it as far as it can without torch."""
 
 import argparse
 import importlib.util
@@ -29,6 +29,8 @@ _TIMES = r"\s*[,x*\N{MULTIPLICATION SIGN}]\s*|\s+"
 
 @dataclass(frozen=True)
 class ProfileRequest:
+    """A request holds the checked options of one `balancedp profile` command."""
+
     model: str
     input_shape: Shape | None = None
     batch_size: int | None = None
@@ -98,7 +100,7 @@ def _precision(text: str) -> str:
 
 
 def _plot(text: str) -> Path:
-    """Finds out now, and not after the measuring, whether the plot can be written."""
+    """This finds out now, and not after the measuring, whether the plot can be written."""
     # The user's code may change the working directory.
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if path.suffix.lower() not in _FORMATS:

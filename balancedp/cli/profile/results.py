@@ -1,4 +1,4 @@
-"""What a profile holds. Times are in seconds, and sizes of memory in bytes."""
+"""This module defines what a profile holds. Times are in seconds, and sizes of memory in bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,24 +10,24 @@ _CLEAR_LOSS = 0.97  # a smaller loss may be noise
 
 @dataclass(frozen=True)
 class TimedStep:
-    """One training step. Tuples have an entry for each device."""
+    """A timed step is one training step with its times. Tuples have an entry for each device."""
 
     plan: Plan
     seconds: float  # on the wall clock, until every device has finished
     whole: float  # on the first device's clock, from the first copy to the end of the reduction
-    link: tuple[float, ...]  # receiving the weights
+    link: tuple[float, ...]  # receiving the parameters
     busy: tuple[float, ...]  # computing
     staggered: bool = False  # each device began after its own `link`
 
 
 @dataclass(frozen=True)
 class Point:
-    """A step in which one device had all the samples."""
+    """A point on a curve is a step in which one device had all the samples."""
 
     samples: int
     passes: int
     seconds: float  # its own work: uploading the samples, forward and backward
-    before: float  # receiving the weights
+    before: float  # receiving the parameters
     after: float  # returning the loss and the gradients
     host: float  # the rest of the step
     staggered: bool = False  # the first device need not wait for that copy
@@ -39,14 +39,19 @@ class Point:
 
 @dataclass(frozen=True)
 class FirstDeviceCosts:
-    """The first device's work for the others, which no step of one device shows on its own."""
+    """These costs are the first device's work for the others.
 
-    packing: float  # the weights, before it can begin
+    No step of one device shows them on its own.
+    """
+
+    packing: float  # the parameters, before it can begin
     term: float  # adding one more device's gradients
 
 
 @dataclass(frozen=True)
 class DeviceProfile:
+    """A device's profile has its memory, its links and its curve of throughput."""
+
     id: str  # as torch spells it
     name: str  # with its model
     free_memory: float
@@ -55,14 +60,12 @@ class DeviceProfile:
     curve: tuple[Point, ...] = ()  # by size; empty if it has no room for one piece
     sample_memory: float | None = None
     largest_batch: int | None = 0  # in one pass; None where the free memory is unknown
-    granularity: Granularity = field(
-        default_factory=Granularity
-    )  # the sizes that the model can take
+    granularity: Granularity = field(default_factory=Granularity)  # the sizes the model can take
 
 
 @dataclass(frozen=True)
 class Contender:
-    """One way to run the batch."""
+    """A contender is one way to run the batch, with its predicted time and a measured step."""
 
     name: str
     predicted: float
@@ -72,6 +75,8 @@ class Contender:
 
 @dataclass(frozen=True)
 class Profile:
+    """A profile is everything that the command measured and predicted."""
+
     model: str
     parameters: int
     batch_size: int
@@ -98,7 +103,7 @@ class Profile:
 
     @property
     def advised(self) -> Contender:
-        """The predicted best, unless the measurement is clearly against it."""
+        """The advice is the predicted best, unless the measurement is clearly against it."""
         quickest = min([self.best, *self.rivals], key=lambda each: each.step.seconds)
         return quickest if self.measured_gain(quickest) < _CLEAR_LOSS else self.best
 
@@ -110,9 +115,6 @@ class Profile:
 
 
 def labels_of(devices: Sequence[object]) -> list[str]:
-    """Short names; those that repeat get their positions."""
+    """Labels are short names; those that repeat get their positions."""
     ids = list(map(str, devices))
-    return [
-        f"{name} #{device_index}" if ids.count(name) > 1 else name
-        for device_index, name in enumerate(ids)
-    ]
+    return [f"{name} #{k}" if ids.count(name) > 1 else name for k, name in enumerate(ids)]

@@ -1,4 +1,4 @@
-"""A profile as tables for people, and as JSON."""
+"""This module shows a profile as tables for people, and as JSON."""
 
 import json
 

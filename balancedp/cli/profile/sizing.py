@@ -1,4 +1,4 @@
-"""Refuses what the host has no memory for, before it is allocated.
+"""This module refuses what the host has no memory for, before it is allocated.
 
 An accelerator's allocator refuses by itself. The host's promises the memory, and the system then
 kills the process.
@@ -34,9 +34,9 @@ def check_host_room(size: float, what: str, advice: str) -> None:
 
 
 def activation_bytes(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """What a forward pass saves for backward, from a rehearsal that allocates nothing.
+    """This counts what a forward pass saves for backward, in a dry run that allocates nothing.
 
-    A lower bound if the module cannot run to its end without data.
+    The result is a lower bound if the module cannot run to its end without data.
     """
     mode = fake_tensor_mode()
     storages: dict[int, torch.UntypedStorage] = {}

@@ -1,4 +1,4 @@
-"""The module, a batch of the size that was asked for, and the loss."""
+"""This module prepares the model, a batch of the size that was asked for, and the loss."""
 
 import contextlib
 import math
@@ -27,7 +27,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclass
 class Workload:
-    """The batch stays on the host, where a DataLoader would leave it."""
+    """A workload is the module, its batch and its loss.
+
+    The batch stays on the host, where a DataLoader would leave it.
+    """
 
     module: nn.Module
     loss_fn: Callable[..., Any] | None
@@ -45,7 +48,7 @@ class Workload:
         return self._example.arguments(self._example.piece(self._leaves, 0, size))
 
     def inputs(self, size: int) -> Arguments:
-        """The module's own arguments."""
+        """The inputs are the module's own arguments, without the loss's target."""
         args, kwargs = self.arguments(size)
         if self.loss_fn is not None:
             kwargs.pop("target", None)
@@ -61,7 +64,7 @@ class Workload:
 
 @contextlib.contextmanager
 def prepared(request: ProfileRequest, devices: Sequence[torch.device]) -> Iterator[Workload]:
-    """With the module on the first device."""
+    """The workload comes with the module on the first device."""
     size = request.batch_size or USUAL_SHARD * len(devices)
     shape = request.input_shape or BUILT_IN.get(request.model)
     if shape is not None:  # before a model is built for it
@@ -109,7 +112,7 @@ def _example_for(loaded: Loaded, shape: Shape | None) -> Any:
 
 
 def _read(loaded: Loaded, batch: Any) -> Batch:
-    """Finds the samples as the wrapper does."""
+    """This finds the samples as the wrapper does."""
     args, kwargs = list[Any](), dict[str, Any]()
     if isinstance(batch, Mapping):
         kwargs = dict(batch)
@@ -131,7 +134,7 @@ def _read(loaded: Loaded, batch: Any) -> Batch:
 
 
 def _repeated(example: Batch, size: int) -> Leaves:
-    """Exactly `size` samples."""
+    """The result has exactly `size` samples."""
 
     def repeat(leaf: Tensor, rows: int) -> Tensor:
         whole = leaf.new_empty((size * rows, *leaf.shape[1:]))
@@ -147,7 +150,7 @@ def _repeated(example: Batch, size: int) -> Leaves:
 
 
 def _try_out(workload: Workload, devices: Sequence[torch.device]) -> None:
-    """One small pass of the bare module: it shows a wrong shape, and whether it has a loss."""
+    """One small pass of the bare module shows a wrong shape, and whether the module has a loss."""
     module, first_device = workload.module, devices[0]
     if not any(param.requires_grad for param in module.parameters()):
         raise CommandError("the model has no parameter to train. Unfreeze one.")
