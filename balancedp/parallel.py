@@ -1,4 +1,4 @@
-"""The wrapper for one process."""
+"""This module defines the wrapper for one process."""
 
 import numbers
 import threading
@@ -34,7 +34,7 @@ _thread = threading.local()  # carries forward_backward's request through the wr
 
 
 class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
-    """`nn.DataParallel` for unequal devices: each gets the share of a batch that it can handle.
+    """This is `nn.DataParallel` for unequal devices: each gets the share that it can handle.
 
     Outputs, loss and gradients equal those of `module` on one device with the whole batch.
 
@@ -106,7 +106,10 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
 
     @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The module's output or, with `loss_fn` and `target=`, the loss, for the whole batch."""
+        """The result is the module's output for the whole batch.
+
+        With `loss_fn` and `target=`, it is the whole batch's loss.
+        """
         if vars(self).get(IS_REPLICA):  # inside another wrapper, which has split the batch
             return call_unsplit(self.module, self._options["loss_fn"], args, kwargs)
         self._check_not_bypassed()
@@ -124,9 +127,10 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         loss_scale: float | Tensor = 1.0,
         **kwargs: Any,
     ) -> Any:
-        """Does what `(loss * loss_scale).backward()` does, with no wait between the two passes.
+        """This does what `(loss * loss_scale).backward()` does, with no wait between the passes.
 
-        Returns the detached, unscaled result of `loss_fn` or, without one, the module's own loss.
+        It returns the detached, unscaled result of `loss_fn` or, without one, the module's own
+        loss.
         """
         scale, results = loss_scaling(scaler, loss_scale), []
 
@@ -156,7 +160,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
 
     @never_compiled
     def verify(self, /, *args: Any, **kwargs: Any) -> Verdict:
-        """Runs as much of a batch as fits, both split and whole, and compares the two.
+        """This runs as much of a batch as fits, both split and whole, and compares the two.
 
         Dropout and BatchNorm are neutralised, and nothing is changed. The result has `ok` and
         `gradient_error`, and prints as an explanation.
@@ -165,12 +169,15 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
 
     @property
     def plan(self) -> Plan | None:
-        """How the last call was divided; None before the first."""
+        """The plan says how the last call was divided. It is None before the first."""
         last = self._running().steps.last
         return None if last is None else last.schedule.plan
 
     def report(self) -> str:
-        """Each device's share, speed, idle time and memory in the last call, and the reasons."""
+        """The report gives each device's share, speed, idle time and memory in the last call.
+
+        It also gives the reasons for them.
+        """
         return describe_call(self._running().settings, self._running().steps.last)
 
     def report_dict(self) -> dict[str, float]:
@@ -210,14 +217,10 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
             ids = [device if device == CPU else device.index for device in settings.devices]
             if name == "device_ids":
                 return [] if settings.in_place else ids
+            if name == "src_device_obj":
+                return settings.first_device
             output = settings.output_device
-            return (
-                settings.first_device
-                if name == "src_device_obj"
-                else output
-                if output == CPU
-                else output.index
-            )
+            return output if output == CPU else output.index
         if name in vars(self).get("_options", ()):
             value = vars(self)["_options"][name]
             # An option that was left out does not hide the module's attribute of that name.
@@ -245,7 +248,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Takes a checkpoint of the bare module too."""
+        """This takes a checkpoint of the bare module too."""
         versions = module_versions(state_dict)
         if versions and self._is_bare(list(state_dict)):
             renamed = {f"module.{path}".rstrip("."): entry for path, entry in versions.items()}

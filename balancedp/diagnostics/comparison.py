@@ -1,4 +1,4 @@
-"""Runs a batch both split and whole on a stand-in for the module, and compares the two."""
+"""This module runs a batch both split and whole on a replica, and compares the two."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Goal, Request
 
-# Runs the stand-in split, and gives its result, the plan, and any warnings.
+# It runs the batch split on the replica, and gives the result, the plan, and any warnings.
 RunSplit = Callable[[Replica, tuple[Any, ...], dict[str, Any]], tuple[Any, Plan, list[str]]]
 _MOST_SCALARS = 4  # that each get a backward pass of their own
 _CAUSES = (
@@ -33,7 +33,10 @@ _CAUSES = (
 
 @dataclass(frozen=True)
 class Verdict:
-    """Errors are relative, in the Euclidean norm."""
+    """A verdict says whether the split batch matched the whole one.
+
+    Errors are relative, in the Euclidean norm.
+    """
 
     ok: bool
     gradient_error: float
@@ -52,7 +55,7 @@ def held_still() -> OpMonitor:
 
 
 def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
-    """On the first `size` samples."""
+    """The comparison uses the first `size` samples."""
     batch, settings, effects = request.batch, request.settings, SideEffects()
     sandbox = Sandbox(request.snapshot, settings.first_device, effects)
     whole_leaves = batch.leaves if batch.layout.doubt else batch.shard(0, 0, size)
@@ -101,7 +104,7 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
 
 
 def _freeze_batchnorm(request: Request, replica: Replica, leaves: list[Any]) -> None:
-    """At this batch's own statistics, since fresh running ones can overflow a deep network."""
+    """The layers keep this batch's statistics: fresh running ones can overflow a deep network."""
     layers: list[Any] = [module for module in replica.modules if uses_batch_statistics(module)]
     for layer in layers:
         like = layer.weight if layer.weight is not None else next(iter(replica.params), None)
@@ -158,14 +161,14 @@ def _gradients(
     ]
     with request.caller.autocast(enabled=False):
         torch.autograd.backward(roots, seeds, retain_graph=True)
-    grads = [None if weight.grad is None else weight.grad.cpu() for weight in replica.params]
-    for weight in replica.params:
-        weight.grad = None
+    grads = [None if param.grad is None else param.grad.cpu() for param in replica.params]
+    for param in replica.params:
+        param.grad = None
     return grads
 
 
 def _as_one(split: Tensor, whole: Tensor) -> Tensor:
-    """A part for each device is for the user to average or add: whichever is right."""
+    """The user would average or add the devices' parts, so this does whichever is right."""
     if split.shape == whole.shape or not whole.numel() or split.numel() % whole.numel():
         return split
     rows = split.reshape(-1, *whole.shape)

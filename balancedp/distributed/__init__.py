@@ -1,1 +1,1 @@
-"""One process for each device, on torch.distributed."""
+"""This package runs one process for each device, on torch.distributed."""

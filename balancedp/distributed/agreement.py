@@ -1,4 +1,4 @@
-"""Each rank probes its own samples, but all must treat the results alike."""
+"""This module makes all ranks treat their results alike, though each probes its own samples."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from balancedp.request.request import Request
 
 @dataclass(frozen=True)
 class Agreement:
-    """What every rank runs the call again with."""
+    """An agreement is what every rank runs the call again with."""
 
     now: ProbeResult
     lasting: ProbeResult
@@ -23,7 +23,7 @@ class Agreement:
 def agree(
     request: Request, channel: Channel, reports: Sequence[RankReport], own: ProbeResult
 ) -> Agreement | None:
-    """None if they agree already. Every rank comes to the same answer."""
+    """The result is None if the ranks agree already. Every rank comes to the same answer."""
     working = [report for report in reports if report.size]
     if not working:
         raise ValueError("every rank's batch is empty. Skip such a batch, on all ranks.")

@@ -1,4 +1,4 @@
-"""Follows each backward pass, so that one rank's failure neither hangs nor misleads the others."""
+"""This module follows each backward pass, so one rank's failure cannot hang or mislead others."""
 
 import contextlib
 import weakref
@@ -30,7 +30,10 @@ _FINISHING = "finishing a backward pass"
 
 
 class BackwardMonitor:
-    """DDP averages the module's gradients, and this averages those of the loss module."""
+    """A monitor sees which parameters backward reaches, and ends that pass alike on all ranks.
+
+    DDP averages the module's gradients, and the monitor averages those of the loss module.
+    """
 
     def __init__(self, ddp: DistributedDataParallel, channel: Channel, loss_fn: Any) -> None:
         self._ddp: Any = weakref.proxy(ddp)
@@ -62,14 +65,14 @@ class BackwardMonitor:
             self._in_place(parameter.detach(), partial(dist.broadcast, group_src=0))
 
     def expect(self, *, by_user: bool) -> None:
-        """After a forward pass with gradients."""
+        """This follows a forward pass with gradients."""
         self._syncing, self._by_user = self.will_sync, by_user
         self.computed = False
         self.delivered.clear()
         self._channel.unfinished.add(self)
 
     def begin(self, timer: Timer) -> None:
-        """From a node at the root of the graph."""
+        """A node at the root of the graph calls this."""
         if not self.running:
             self.running = True
             after_backward(self._computed)  # before DDP queues its wait for the others
@@ -83,7 +86,7 @@ class BackwardMonitor:
         return tie(shown, [*visited, *inputs], self._zero, begin)
 
     def check_last(self) -> None:
-        """Before a forward pass: the user's own backward may have left the others waiting."""
+        """This precedes a forward pass: the user's backward may have left the others waiting."""
         if in_backward():
             return
         if self._by_user and self._syncing:
@@ -94,7 +97,7 @@ class BackwardMonitor:
         self.running, self._timers = False, []
 
     def conclude(self) -> None:
-        """After a backward pass that succeeded here. Raises if it failed on any rank."""
+        """This follows a backward pass that succeeded here. It raises if any rank's failed."""
         self._by_user = False  # as in DDP, a further backward pass concerns this rank alone
         self._channel.unfinished.discard(self)
         if missing := self._missing():
@@ -122,7 +125,7 @@ class BackwardMonitor:
                 self._in_place(parameter.grad, dist.all_reduce)
 
     def abandon(self, error: Exception) -> None:
-        """Takes part in the all-reduces that are left, and then makes every rank raise."""
+        """This takes part in the all-reduces that are left, and then makes every rank raise."""
         self._by_user = False
         waiting = [p for p in self._all if p.requires_grad and id(p) not in self.delivered]
         for parameter in waiting if self._syncing else ():
@@ -153,7 +156,7 @@ class BackwardMonitor:
         return [p.grad is not None for p in self._of_loss]
 
     def _missing(self) -> set[int]:
-        """The parameters that DDP still waits for."""
+        """These are the ids of the parameters that DDP still waits for."""
         if not self._syncing or self._ddp.find_unused_parameters or self._ddp.static_graph:
             return set()
         if not any(p.requires_grad for p in self._reduced):  # a GAN's critic: DDP never begins
@@ -171,7 +174,7 @@ class BackwardMonitor:
             reset_reducer(self._ddp)
 
     def _zero(self, tensor: Tensor) -> Tensor | None:
-        """None where it will do, so that a parameter that no rank uses keeps no gradient."""
+        """The zero is None where that will do, so a parameter no rank uses gets no gradient."""
         if id(tensor) in self._sparse:
             rows = torch.empty(1, 0, dtype=torch.long, device=tensor.device)
             return torch.sparse_coo_tensor(rows, tensor[:0], tensor.shape, check_invariants=False)

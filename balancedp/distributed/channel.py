@@ -1,4 +1,4 @@
-"""Small messages between the ranks, on a gloo group beside the one that carries gradients."""
+"""This module passes small messages between ranks, on a gloo group apart from the gradients'."""
 
 import contextlib
 import io
@@ -33,6 +33,8 @@ def channel_of(group: dist.ProcessGroup, device: torch.device) -> "Channel":
 
 
 class Channel:
+    """A channel gathers a small Python object from every rank, or the news that one has failed."""
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size = group.rank(), group.size()
         self._timeout = timeout_of(group, device)
@@ -58,19 +60,20 @@ class Channel:
             self._owed = outer
 
     def expect_exchange(self) -> None:
-        """Within a `sharing_errors`: another exchange is to follow."""
+        """Within a `sharing_errors`, this says that another exchange is to follow."""
         self._owed = True
 
     def post(self, topic: str, message: Any) -> None:
-        """Begins the `exchange` that must come next, so that it travels during another wait."""
+        """This begins the `exchange` that must come next, so it travels during another wait."""
         if self._posted is None and self._lost is None:
             data = _encode((topic, None, message))
             self._posted = data, _Round(self._gloo, data[:_FIRST_ROUND], _FIRST_ROUND)
 
     def exchange(self, topic: str, message: T) -> list[T]:
-        """Every rank's message. Raises if a rank has failed, is gone, or is doing something else.
+        """This returns every rank's message.
 
-        `topic` completes the sentence "This rank is ...".
+        It raises if a rank has failed, is gone, or is doing something else. `topic` completes the
+        sentence "This rank is ...".
         """
         envelopes = self._gather((topic, None, message))
         for rank, (_, failure, _) in enumerate(envelopes):
@@ -98,7 +101,7 @@ class Channel:
                     )
 
     def fail(self, error: Exception) -> None:
-        """Takes the place of an `exchange`, which then raises on the other ranks."""
+        """This takes the place of an `exchange`, which then raises on the other ranks."""
         if self._posted is not None:
             self._lost = _TOO_LATE
         if self._lost is None:
@@ -107,7 +110,7 @@ class Channel:
 
     @contextlib.contextmanager
     def collective(self) -> Iterator[None]:
-        """Explains the failure of a collective, after which no other is worth waiting for."""
+        """This explains the failure of a collective, after which no other is worth waiting for."""
         try:
             yield
         except RuntimeError as error:
@@ -138,7 +141,10 @@ class Channel:
 
 
 class _Round:
-    """Straight to each rank: an all-gather goes round a ring, and through another thread."""
+    """A round sends one message straight to each rank, and receives one from each.
+
+    An all-gather would go round a ring, and through another thread.
+    """
 
     def __init__(self, gloo: Any, data: bytes, width: int) -> None:
         own, size = gloo.rank(), gloo.size()
@@ -170,7 +176,7 @@ def _encode(envelope: Any) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
-    """Tensors arrive detached on the host, without the rest of their storage."""
+    """This pickler sends tensors detached and on the host, without the rest of their storage."""
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

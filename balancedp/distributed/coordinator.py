@@ -1,4 +1,4 @@
-"""Keeps one wrapper's samplers in step across the ranks."""
+"""This module keeps one wrapper's samplers in step across the ranks."""
 
 import itertools
 import weakref
@@ -15,7 +15,7 @@ from balancedp.planning.plan import Sizes
 
 
 class _Position(NamedTuple):
-    """Where one rank is with one sampler."""
+    """A position says where one rank is with one sampler."""
 
     epoch: int
     first: int
@@ -27,7 +27,10 @@ class _Position(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplerStatus:
-    """What a rank tells the others. Only rank 0's last two fields are filled in."""
+    """A status is what a rank tells the others of its samplers.
+
+    Only rank 0's last two fields are filled in.
+    """
 
     positions: dict[int, _Position]
     proposal: Shares | None
@@ -35,6 +38,8 @@ class SamplerStatus:
 
 
 class SamplerCoordinator:
+    """A coordinator makes a wrapper's samplers, and changes their shares on all ranks at once."""
+
     def __init__(self, rank_shares: RankShares) -> None:
         self.rank_shares = rank_shares
         self._samplers = weakref.WeakValueDictionary[int, BalancedBatchSampler]()
@@ -48,18 +53,17 @@ class SamplerCoordinator:
         fix = "Give batch_sampler the whole dataset and the same arguments on every rank."
         channel.check_alike("making a batch sampler", values, fix)
         self.in_use = True
-        sampler = self._samplers[next(self._serials)] = BalancedBatchSampler(
-            order, self.rank_shares
-        )
+        sampler = BalancedBatchSampler(order, self.rank_shares)
+        self._samplers[next(self._serials)] = sampler
         return sampler
 
     def expected(self) -> int:
-        """The samples in this rank's batch in hand; 0 if there is none."""
+        """This counts the samples in this rank's batch in hand. It is 0 if there is none."""
         batch = self._in_hand()
         return batch.given(self.rank_shares.rank) if batch else 0
 
     def pass_over(self) -> None:
-        """For a call that the other ranks do not hear of."""
+        """This notes a call that the other ranks do not hear of."""
         batch = self._in_hand()
         if batch is not None and batch.trained is None:
             batch.trained = False
@@ -88,15 +92,11 @@ class SamplerCoordinator:
         return SamplerStatus(positions, self.rank_shares.proposal, candidates)
 
     def agree(self, everyone: Sequence[SamplerStatus]) -> None:
-        """Takes on rank 0's shares, from the first batch that no rank has issued yet."""
+        """This takes on rank 0's shares, from the first batch that no rank has issued yet."""
         starts, together = {}, True
         for serial in sorted({serial for each in everyone for serial in each.positions}):
             positions = [each.positions.get(serial) for each in everyone]
-            issued = [
-                position.issued
-                for position in positions
-                if position and position.issued is not None
-            ]
+            issued = [each.issued for each in positions if each and each.issued is not None]
             if _in_step(positions) and len(issued) == len(positions):
                 starts[serial] = max(issued)
             else:  # a rank may be about to issue what another has issued already
@@ -109,7 +109,7 @@ class SamplerCoordinator:
                 cursors[serial].change(start, shares)
 
     def stand_ins(self, first: SamplerStatus, arrived: Sizes, training: bool) -> set[int]:
-        """The ranks whose samples only stand in. A batch is known by its sizes."""
+        """These are the ranks whose samples only stand in. A batch is known by its sizes."""
         for k, batch in enumerate(first.candidates):
             if batch.explains(arrived):
                 if not self.rank_shares.rank:
@@ -118,7 +118,7 @@ class SamplerCoordinator:
         return set()
 
     def _cursors(self) -> dict[int, EpochCursor]:
-        """The most recently used comes first."""
+        """The most recently used cursor comes first."""
         found = [(serial, each._cursor) for serial, each in self._samplers.items() if each._cursor]
         return dict(sorted(found, key=lambda pair: -pair[1].pulled_at))
 
@@ -126,7 +126,10 @@ class SamplerCoordinator:
         return next((cursor.current for cursor in self._cursors().values()), None)
 
     def _candidates(self, training: bool) -> list[tuple[GlobalBatch, int]]:
-        """With their rows. Earlier batches too, since a prefetcher may be ahead of the call."""
+        """These are the batches that the call may have, each with its rows for one index.
+
+        Earlier batches count too, since a prefetcher may be ahead of the call.
+        """
         found = []
         for cursor in self._cursors().values():
             current, reached = cursor.current, cursor.reached
@@ -141,7 +144,7 @@ class SamplerCoordinator:
 
 
 def _in_step(positions: Sequence[_Position | None]) -> bool:
-    """False while a thread that prefetches has come further on one rank than on another."""
+    """This is false while a thread that prefetches has come further on one rank than on another."""
     known = [position for position in positions if position]
     if len(known) < len(positions) or len({position.pulled for position in known}) > 1:
         return False
@@ -151,8 +154,8 @@ def _in_step(positions: Sequence[_Position | None]) -> bool:
             raise RuntimeError(
                 f"the ranks are reading different batches: rank 0 began epoch {first.epoch} at "
                 f"sample {first.first}, and rank {rank} began epoch {position.epoch} at sample "
-                f"{position.first}. Call set_epoch and load_state_dict alike on every rank, and use "
-                "one version of torch."
+                f"{position.first}. Call set_epoch and load_state_dict alike on every rank, and "
+                "use one version of torch."
             )
         if position.split != first.split:
             raise RuntimeError(

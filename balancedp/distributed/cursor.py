@@ -1,4 +1,4 @@
-"""One rank's pass over an epoch: the batches it has issued, and how far the loop has come."""
+"""This module follows one rank's pass over an epoch."""
 
 import time
 import zlib
@@ -16,7 +16,7 @@ _REMEMBERED = 256  # batches; no prefetcher runs further ahead
 
 @dataclass
 class GlobalBatch:
-    """A global batch, as it was divided."""
+    """A global batch is all ranks' samples for one step, as they were divided."""
 
     start: int
     sizes: Sizes
@@ -32,12 +32,15 @@ class GlobalBatch:
         return self.sizes[rank] or self.stand_ins
 
     def times(self, rows: int) -> "GlobalBatch":
-        """As it arrives, where each index gives several rows."""
+        """The result is the batch as it arrives, where each index gives several rows."""
         sizes = tuple(size * rows for size in self.sizes)
         return GlobalBatch(self.start, sizes, self.stand_ins * rows, self.usual * rows)
 
     def explains(self, arrived: Sizes) -> bool:
-        """Whether the ranks may have received this batch. A collate function may drop samples."""
+        """This is true if the ranks may have received this batch.
+
+        A collate function may drop samples.
+        """
         if not self.stand_ins or (not self.full and sum(arrived) == self.usual):
             return arrived == self.sizes
         pairs = zip(arrived, self.sizes, strict=True)
@@ -45,7 +48,10 @@ class GlobalBatch:
 
 
 class EpochCursor:
-    """A DataLoader's workers take batches ahead of the loop: some at first, then one for each."""
+    """A cursor knows the batches that one rank has issued, and how far the loop has come.
+
+    A DataLoader's workers take batches ahead of the loop: some at first, then one for each.
+    """
 
     def __init__(self, order: EpochOrder, rank_shares: RankShares, epoch: int, first: int) -> None:
         self._order, self._rank_shares, self.epoch, self.first = order, rank_shares, epoch, first
@@ -60,12 +66,12 @@ class EpochCursor:
 
     @property
     def issued(self) -> int:
-        """The position up to which sizes can no longer change."""
+        """This is the position up to which sizes can no longer change."""
         return self._position(self._pulls)
 
     @property
     def reached(self) -> int:
-        """The position after the last batch that the loop has received."""
+        """This is the position after the last batch that the loop has received."""
         return self._position(self._pulls - self._ahead)
 
     @property
@@ -74,12 +80,12 @@ class EpochCursor:
 
     @property
     def current(self) -> GlobalBatch | None:
-        """The batch that the loop has in hand."""
+        """The current batch is the one that the loop has in hand."""
         start = self.first + (self._pulls - self._ahead - 1) * self._order.global_batch_size
         return next((batch for batch in reversed(self.batches) if batch.start == start), None)
 
     def note(self, arrived: int) -> None:
-        """Learns `rows`, unless a prefetcher may have handed on a batch of another size."""
+        """This learns `rows`, unless a prefetcher may have handed on a batch of another size."""
         batch = self.current
         if batch and (batch.full or (batch.start == self.first and batch.trained is None)):
             expected = batch.given(self._rank_shares.rank)
@@ -90,7 +96,7 @@ class EpochCursor:
         self._shares.append((position, shares))
 
     def pull(self, *, loading: bool, ahead: bool) -> list[int] | None:
-        """This rank's next shard, or None after the last."""
+        """This returns this rank's next shard, or None after the last."""
         rank_shares, order, start = self._rank_shares, self._order, self.issued
         self._pulls, self._ahead = self._pulls + 1, self._ahead + ahead
         self.pulled_at = time.perf_counter()
@@ -101,7 +107,7 @@ class EpochCursor:
             self._shares.popleft()
         total = self.issued - start
         sizes = rank_shares.sizes(self._shares[0][1], total)
-        # A DataLoader cannot collate nothing. The wrapper gives these samples no weight.
+        # A DataLoader cannot collate nothing. These samples get a coefficient of 0.
         stand_ins = rank_shares.granularity.least if loading and not all(sizes) else 0
         if stand_ins and total + stand_ins * sizes.count(0) == order.global_batch_size:
             stand_ins *= 2  # or it would look like a full batch

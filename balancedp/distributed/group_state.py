@@ -1,4 +1,4 @@
-"""What one wrapper knows of all ranks, from call to call."""
+"""This module keeps what one wrapper knows of all ranks, from call to call."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
@@ -18,6 +18,8 @@ from balancedp.scheduler.timing import StepTimer
 
 @dataclass
 class RankGroupState:
+    """The group state has a wrapper's links to the other ranks, and their last plan and timings."""
+
     channel: Channel
     coordinator: SamplerCoordinator
     backward: BackwardMonitor
@@ -42,7 +44,7 @@ class RankGroupState:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around a collective within forward, which is not this rank's own time."""
+        """This surrounds a collective within forward, which is not this rank's own time."""
         clock, self._clock = self._clock, None
         if clock is not None:
             clock.stop()
@@ -52,7 +54,7 @@ class RankGroupState:
         self._clock = clock
 
     def exchange(self, request: Request, report: RankReport) -> list[RankReport]:
-        """The exchange after a forward pass, which also carries timings and the next shares."""
+        """This exchange follows a forward pass, and also carries timings and the next shares."""
         timing, rank_shares = self._last_timing(), self.coordinator.rank_shares
         with rank_shares.lock:
             own = report, timing, self.coordinator.status(report.size, request.caller.grad)
@@ -68,7 +70,7 @@ class RankGroupState:
         return list(reports)
 
     def counting(self, request: Request, reports: Sequence[RankReport]) -> dict[int, RankReport]:
-        """Those whose samples belong to the global batch, by rank."""
+        """These are the reports whose samples belong to the global batch, by rank."""
         assert self._first is not None
         arrived = tuple(report.size for report in reports)
         idle = self.coordinator.stand_ins(self._first, arrived, request.caller.grad)
@@ -76,7 +78,7 @@ class RankGroupState:
         return {rank: each for rank, each in working.items() if rank not in idle} or working
 
     def expect_timing(self, timer: StepTimer | None) -> None:
-        """The next exchange carries this step's time. None stands for a step that is not typical."""
+        """The next exchange carries this step's time. None stands for an untypical step."""
         self._timer = timer
 
     def record(

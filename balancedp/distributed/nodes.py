@@ -1,4 +1,4 @@
-"""The autograd nodes that put a rank's weight on its gradients before DDP averages them."""
+"""These autograd nodes put a rank's coefficient on its gradients before DDP averages them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass
 class Factor:
-    """It may be set after the node is made."""
+    """A factor is a coefficient that may be set after its node is made."""
 
     value: float = 1.0
 
@@ -21,12 +21,14 @@ def reweigh(
     shown: Tensor | None = None,
     begin: Callable[[], None] | None = None,
 ) -> Tensor:
-    """The value of `shown`, or else of `source`, with `factor` times the gradient of `source`."""
+    """The result equals `shown`, or else `source`, which gets `factor` times its gradient."""
     value = (source if shown is None else shown).detach()
     return _Reweigh.apply(source, [value], factor, begin)  # type: ignore[no-any-return]
 
 
 class _Reweigh(torch.autograd.Function):
+    """This node shows one value in forward, and scales the gradient in backward."""
+
     @staticmethod
     def forward(
         ctx: Any, source: Tensor, shown: list[Tensor], factor: Factor, begin: Any
@@ -53,11 +55,13 @@ def tie(
     zero: Callable[[Tensor], Tensor | None],
     begin: Callable[[], None] | None = None,
 ) -> Tensor:
-    """A value whose backward visits `targets` and adds nothing, so that DDP goes on."""
+    """The result's backward visits `targets` and adds nothing, so that DDP goes on."""
     return _Tie.apply([shown.detach()], zero, begin, *targets)  # type: ignore[no-any-return]
 
 
 class _Tie(torch.autograd.Function):
+    """This node shows a value in forward, and gives each target a zero in backward."""
+
     @staticmethod
     def forward(ctx: Any, shown: list[Tensor], zero: Any, begin: Any, *targets: Tensor) -> Tensor:
         ctx.zero, ctx.begin, ctx.targets = zero, begin, targets

@@ -1,4 +1,7 @@
-"""Results that hold tensors and are no containers, such as a `torch.distributions.Normal`."""
+"""This module reaches the tensors in results that are no containers.
+
+A `torch.distributions.Normal` is one such result.
+"""
 
 import copy
 from collections.abc import Callable
@@ -15,7 +18,10 @@ _CODE = (type, nn.Module, ModuleType, FunctionType, MethodType)
 
 
 def within(value: Any, change: Callable[[Tensor], Tensor], depth: int = _DEEPEST) -> Any:
-    """A copy with `change` applied to the tensors that take a gradient; itself if it has none."""
+    """The result is a copy with `change` applied to the tensors that take a gradient.
+
+    It is `value` itself if that has none.
+    """
     if isinstance(value, Tensor):
         return change(value) if value.requires_grad else value
     if isinstance(value, PackedSequence):

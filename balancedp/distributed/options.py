@@ -1,4 +1,4 @@
-"""The distributed wrapper's own arguments, checked for all ranks and narrowed to one."""
+"""This module checks the distributed wrapper's arguments for all ranks, and narrows them to one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -56,7 +56,7 @@ def is_synchronised(module: nn.Module) -> bool:
 
 
 def why_unprobed(ddp: DistributedDataParallel, settings: Settings) -> str | None:
-    """Why throwaway replicas cannot stand in for the module."""
+    """The result says why throwaway replicas cannot stand in for the module."""
     if is_synchronised(ddp.module):
         return "it has SyncBatchNorm"
     if ddp.mixed_precision is not None:
@@ -65,7 +65,7 @@ def why_unprobed(ddp: DistributedDataParallel, settings: Settings) -> str | None
 
 
 def refuse_other_reducers(ddp: DistributedDataParallel) -> None:
-    """They bypass the forward pass in which the weights are found."""
+    """Other reducers bypass the forward pass in which the ranks' coefficients are found."""
     if delays_every_param(ddp):
         raise ValueError(
             "delay_all_reduce_named_params names every trainable parameter, which turns off the "

@@ -1,4 +1,4 @@
-"""The global batches of an epoch, which depend on no rank and no split."""
+"""This module defines an epoch's global batches, which depend on no rank and no split."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -14,6 +14,8 @@ _VERSION = 1  # of the stored state
 
 @dataclass(frozen=True)
 class EpochOrder:
+    """An order says which samples each epoch has, and in what sequence. All ranks have the same."""
+
     dataset_length: int
     global_batch_size: int
     shuffle: bool
@@ -36,12 +38,12 @@ class EpochOrder:
 
     @property
     def end(self) -> int:
-        """The samples in an epoch."""
+        """The end is the number of samples in an epoch."""
         rest = self.dataset_length % self.global_batch_size
         return self.dataset_length - rest * self.drop_last
 
     def indices(self, epoch: int) -> Tensor | range:
-        """The same order as DistributedSampler's."""
+        """The order is the same as DistributedSampler's."""
         if not self.shuffle:
             return range(self.dataset_length)
         generator = torch.Generator().manual_seed((self.seed + epoch) % 2**64)
@@ -52,7 +54,7 @@ class EpochOrder:
         return {"version": _VERSION, "epoch": epoch, "position": position, **asdict(self)}
 
     def read(self, state: Any) -> tuple[int, int]:
-        """The epoch and the position in a stored state."""
+        """This returns the epoch and the position in a stored state."""
         keys = self.state(0, 0).keys()
         if isinstance(state, Mapping) and state.get("version", _VERSION) != _VERSION:
             raise ValueError(

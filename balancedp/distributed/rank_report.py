@@ -1,4 +1,4 @@
-"""What a rank tells the others after its forward pass."""
+"""This module defines what a rank tells the others after its forward pass."""
 
 from dataclasses import dataclass
 
@@ -13,17 +13,19 @@ from balancedp.request.request import Goal, OutputSpec, Request
 
 @dataclass(frozen=True)
 class RankReport:
+    """A report describes one rank's result, so that every rank can work out the coefficients."""
+
     passes: Sizes  # none, for an empty batch
     spec: OutputSpec
     piece: Piece  # whose value is the scalars, by path
     tracked: frozenset[Path]  # the scalars that take a gradient
     terms: float  # that the user's loss over this rank's rows is taken to average
-    assumed: bool  # the recipe comes from no probe
+    assumed: bool  # the spec comes from no probe
     unprobed: str | None  # why no probe is possible
     communicates: bool  # the module's backward may wait for the other ranks
     doubt: str | None
     without_result: bool  # the module fails on this rank's empty batch
-    probed: int  # the most units that a probe has had
+    probed: int  # the most units, of `multiple_of` samples, that a probe has had
 
     @property
     def size(self) -> int:
@@ -35,7 +37,7 @@ def is_scalar(rule: Rule | None) -> bool:
 
 
 def scalars_of(request: Request, local: LocalResult) -> dict[Path, Tensor]:
-    """Those that the ranks must join. The module's other outputs stay as they are."""
+    """These are the scalars that the ranks must join. The other outputs stay as they are."""
     rules, found = local.spec.rules, {}
     if request.goal is Goal.LOSS and not local.spec.loss_inside:
         return {}

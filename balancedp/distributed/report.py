@@ -15,10 +15,8 @@ from balancedp.request.settings import Settings
 
 
 def describe_ranks(group: RankGroupState, settings: Settings) -> str:
-    channel = group.channel
-    here = (
-        f"This is rank {channel.rank} of {channel.size}, on {device_name(settings.first_device)}."
-    )
+    channel, device = group.channel, device_name(settings.first_device)
+    here = f"This is rank {channel.rank} of {channel.size}, on {device}."
     if group.plan is None:
         return f"No call yet, so nothing is measured. {here}"
     ranks = enumerate(zip(_figures(group), group.plan.micro_batches, strict=True))

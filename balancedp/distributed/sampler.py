@@ -1,4 +1,4 @@
-"""The batch sampler that follows the wrapper's split."""
+"""This module defines the batch sampler that follows the wrapper's split."""
 
 import inspect
 import itertools
@@ -18,19 +18,22 @@ _DEEPEST = 12  # frames between a DataLoader and its sampler
 
 
 class BalancedBatchSampler(Sampler[list[int]]):
-    """This rank's part of each global batch. `model.batch_sampler` makes one."""
+    """This sampler yields this rank's part of each global batch.
+
+    `model.batch_sampler` makes one.
+    """
 
     def __init__(self, order: EpochOrder, rank_shares: RankShares) -> None:
         self._order, self._rank_shares = order, rank_shares
         self._epoch = self._resume_at = 0
         self._cursor: EpochCursor | None = None  # the latest to have begun
-        self._in_epoch = False  # whether state_dict describes that sweep, or the next
+        self._in_epoch = False  # whether state_dict describes that pass, or the next
 
     def __iter__(self) -> Iterator[list[int]]:
         return _Iterator(self)
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, on every rank."""
+        """The length is the number of batches in a whole epoch, on every rank."""
         return -(-self._order.end // self._order.global_batch_size)
 
     @property
@@ -39,27 +42,33 @@ class BalancedBatchSampler(Sampler[list[int]]):
 
     @property
     def stand_in(self) -> bool:
-        """Whether the batch in hand only stands in for an empty shard. Leave it out of metrics."""
+        """This is true if the batch in hand only stands in for an empty shard.
+
+        Leave such a batch out of metrics.
+        """
         batch = self._cursor and self._cursor.current
         return bool(batch and batch.stand_ins and not batch.sizes[self._rank_shares.rank])
 
     @property
     def sampler(self) -> Self:
-        """Where Lightning looks for `set_epoch`."""
+        """This is where Lightning looks for `set_epoch`."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass. For the epoch of a loaded state, it still resumes."""
+        """This chooses the order of the next pass. The epoch of a loaded state still resumes."""
         if integer("epoch", epoch, least=0) != self._epoch:
             self._epoch, self._resume_at, self._in_epoch = int(epoch), 0, False
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the loop has received; the same on every rank."""
+        """The state has the position after the last batch that the loop has received.
+
+        It is the same on every rank.
+        """
         position = self._cursor.reached if self._cursor and self._in_epoch else self._resume_at
         return self._order.state(self._epoch, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass starts from that place, on any number of ranks."""
+        """The next pass starts from the state's position, on any number of ranks."""
         self._epoch, self._resume_at = self._order.read(state)
         self._in_epoch = False
 
@@ -70,7 +79,10 @@ class BalancedBatchSampler(Sampler[list[int]]):
 
 
 class _Iterator:
-    """It begins with its first batch, since a DataLoader makes iterators that it never uses."""
+    """An iterator is one pass over the sampler.
+
+    It begins with its first batch, since a DataLoader makes iterators that it never uses.
+    """
 
     def __init__(self, sampler: BalancedBatchSampler) -> None:
         self._sampler = sampler
@@ -95,7 +107,7 @@ class _Iterator:
             self._cursor.abandoned = True
 
     def state_dict(self) -> dict[str, Any]:
-        """For torchdata's StatefulDataLoader, which makes up for its prefetching itself."""
+        """This serves torchdata's StatefulDataLoader, which makes up for its prefetching itself."""
         sampler, cursor = self._sampler, self._cursor
         position = (cursor.epoch, cursor.issued) if cursor else (sampler.epoch, sampler._resume_at)
         return sampler._order.state(*position)

@@ -1,4 +1,4 @@
-"""The shares that all ranks have agreed on, and the sizes that follow from them."""
+"""This module keeps the shares that all ranks have agreed on, and the sizes that follow."""
 
 import functools
 import operator
@@ -14,7 +14,10 @@ RankTiming = tuple[int, float, float]  # one rank's step: samples, seconds, and 
 
 
 class RankShares:
-    """Only rank 0 plans, since hosts may round differently. The others take its shares."""
+    """These shares say what part of each global batch each rank gets.
+
+    Only rank 0 plans, since hosts may round differently. The others take its shares.
+    """
 
     def __init__(
         self, rank: int, ranks: int, shares: Shares | None, granularity: Granularity
@@ -30,7 +33,7 @@ class RankShares:
         return _sizes(shares, total, self.granularity, self.fixed)
 
     def observe(self, timings: Sequence[RankTiming]) -> None:
-        """Takes a step in which every rank worked."""
+        """This takes the timings of a step in which every rank worked."""
         if self._balancer is None or self.fixed or self.ranks == 1:
             return
         sizes, seconds, scales = zip(*timings, strict=True)

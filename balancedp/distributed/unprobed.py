@@ -1,4 +1,4 @@
-"""For a module that cannot be probed: the rules are read from its one real pass."""
+"""This module reads the rules from the one real pass of a module that cannot be probed."""
 
 import contextlib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Gives each of a rank's results its weight in the global batch."""
+"""This module gives each of a rank's results its coefficient in the global batch."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -27,7 +27,10 @@ from balancedp.runtime.transaction import Transaction
 
 @dataclass
 class LossWeighting:
-    """DDP divides by the number of ranks, so each gradient here is that many times its share."""
+    """A weighting scales one rank's gradients by that rank's part of the global batch.
+
+    DDP divides by the number of ranks, so each coefficient here is that many times the part.
+    """
 
     request: Request
     channel: Channel
@@ -54,7 +57,7 @@ class LossWeighting:
 
     @cached_property
     def row_factor(self) -> float:
-        """For results with a row for each sample, of which the user will take a mean or sum."""
+        """This factor is for results with a row per sample, which the user averages or sums."""
         if self.idle:
             return 0.0
         if self.request.settings.reduction == "sum":
@@ -66,7 +69,7 @@ class LossWeighting:
         return transform(value, self._leaf, result=True)
 
     def or_empty(self, value: Any) -> Any:
-        """The leader's result without its samples, for a rank whose module gave none."""
+        """A rank whose module gave no result gets the leader's, without its samples."""
 
         def emptied(path: Path, leaf: Any) -> Any:
             rule = self.rules.get(path, Rule(Join.ALONG, self.request.settings.dim))
@@ -139,7 +142,7 @@ class LossWeighting:
         return reweigh(tensor, Factor(factor), None, self.begin) if tensor.requires_grad else tensor
 
     def _weightless(self, own: Tensor, shown: Tensor) -> Tensor:
-        """Past the module where that is safe, since 0 times the gradient of 0 / 0 is NaN."""
+        """Backward skips the module where that is safe: 0 times the gradient of 0 / 0 is NaN."""
         leader = self.reports[self.leader]
         if own.requires_grad and (
             leader.communicates or (leader.unprobed and own.isfinite().all())

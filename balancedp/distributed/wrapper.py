@@ -1,4 +1,4 @@
-"""The wrapper for one process on each device."""
+"""This module defines the wrapper for one process on each device."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
@@ -26,7 +26,7 @@ from balancedp.request.settings import LossCount, check_module, kept
 
 
 class BalancedDistributedDataParallel(HookedDDP):
-    """`DistributedDataParallel` for ranks of unequal speed and memory.
+    """This is `DistributedDataParallel` for ranks of unequal speed and memory.
 
     The all-reduced gradient is that of the loss over the global batch, however it is divided.
     `batch_sampler` divides it so that the ranks finish together.
@@ -76,7 +76,10 @@ class BalancedDistributedDataParallel(HookedDDP):
 
     @never_compiled
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """This rank's outputs or, with `loss_fn` and `target=`, the loss of the global batch."""
+        """The result is this rank's outputs.
+
+        With `loss_fn` and `target=`, it is the loss of the global batch.
+        """
         group, together = self._running().group, not self._is_local(kwargs)
         if together:
             refuse_in_probe()
@@ -95,10 +98,10 @@ class BalancedDistributedDataParallel(HookedDDP):
         loss_scale: float | Tensor = 1.0,
         **kwargs: Any,
     ) -> Any:
-        """Does what `(loss * loss_scale).backward()` does, in as many passes as memory needs.
+        """This does what `(loss * loss_scale).backward()` does, in as many passes as needed.
 
-        Returns the detached, unscaled result of `loss_fn` or, without one, the module's own loss,
-        for the global batch.
+        Memory decides how many. It returns the detached, unscaled result of `loss_fn` or, without
+        one, the module's own loss, for the global batch.
         """
         self._scale = loss_scaling(scaler, loss_scale)
         try:
@@ -115,7 +118,10 @@ class BalancedDistributedDataParallel(HookedDDP):
         seed: int = 0,
         drop_last: bool = False,
     ) -> BalancedBatchSampler:
-        """For a DataLoader's `batch_sampler`. Every rank calls this with the whole dataset."""
+        """The result is a DataLoader's `batch_sampler`.
+
+        Every rank calls this with the whole dataset.
+        """
         group = self._running().group
         with group.channel.sharing_errors():
             order = EpochOrder.check(dataset, global_batch_size, shuffle, seed, drop_last)
@@ -123,11 +129,17 @@ class BalancedDistributedDataParallel(HookedDDP):
 
     @property
     def plan(self) -> Plan | None:
-        """How the last global batch was divided, by rank; None before the first."""
+        """The plan says how the last global batch was divided, by rank.
+
+        It is None before the first.
+        """
         return self._running().group.plan
 
     def report(self) -> str:
-        """Each rank's share, speed and idle time, and the reasons. One rank may call it alone."""
+        """The report gives each rank's share, speed and idle time, and the reasons.
+
+        One rank may call it alone.
+        """
         runtime = self._running()
         return describe_ranks(runtime.group, runtime.local.settings)
 

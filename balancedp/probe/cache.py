@@ -21,7 +21,7 @@ class ProbeCacheEntry:
     result: ProbeResult
     effects: SideEffects = field(default_factory=SideEffects)
     shapes: CompiledShapes = field(default_factory=CompiledShapes)
-    # Each comes with the units that were at hand when it was measured.
+    # Each comes with the units (of `multiple_of` samples) at hand when it was measured.
     footprints: dict[_FootprintKey, tuple[Footprint | None, int]] = field(default_factory=dict)
 
     @classmethod

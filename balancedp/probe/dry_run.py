@@ -1,4 +1,4 @@
-"""Passes over a few samples in which only the samples matter: no chance, no BatchNorm."""
+"""This module runs a few samples so that only they matter, and not randomness or BatchNorm."""
 
 import contextlib
 from collections.abc import Sequence
@@ -24,11 +24,18 @@ _HALF_TOLERANCE = 2e-2
 
 @dataclass(frozen=True)
 class DryRunOutput:
+    """This is what one pass of a dry run gave, with the target for its loss."""
+
     trial: Trial
     target: list[Any]  # the arguments that follow the output in a call of loss_fn
 
 
 class DryRun:
+    """A dry run makes repeatable passes over a few samples, on throwaway replicas.
+
+    It takes samples in units. A unit is `multiple_of` samples, or the whole of a smaller batch.
+    """
+
     def __init__(self, request: Request, device: torch.device, effects: SideEffects) -> None:
         self.request, self.device = request, device
         self.unit = min(request.settings.multiple_of, request.batch.size)
@@ -49,7 +56,7 @@ class DryRun:
         return replica
 
     def forward(self, starts: Sequence[int], moments: HeldMoments) -> DryRunOutput:
-        """Over one unit of samples from each of `starts`."""
+        """The pass covers one unit of samples from each of `starts`."""
         request, counter, replica = self.request, LabelCounter(careful=True), self.replica()
         leaves = self._inputs([(start, self.unit) for start in starts])
         with self.modes(counter, moments, grad=not self.precise):
@@ -60,7 +67,7 @@ class DryRun:
         )
 
     def targets(self, spans: Sequence[Span]) -> tuple[Trial, list[Any]]:
-        """What loss_fn needs of these samples, without running the module."""
+        """This returns what loss_fn needs of these samples, without running the module."""
         request = self.request
         leaves = self._inputs(spans, only=None if request.settings.loss_count else "target")
         _, kwargs = request.batch.arguments(leaves)
@@ -78,7 +85,7 @@ class DryRun:
     ) -> contextlib.ExitStack:
         """With no `moments`, BatchNorm couples samples like anything else."""
         with contextlib.ExitStack() as stack:
-            # In inference mode, composite operations would hide their parts from the watcher.
+            # In inference mode, composite operations would hide their parts from the monitor.
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(grad and self.request.caller.grad))
             stack.enter_context(self.request.caller.autocast(enabled=not self.precise))
@@ -94,7 +101,7 @@ class DryRun:
         return tensor.float() if narrow and self.precise else tensor
 
     def tolerance(self, single: float) -> float:
-        """`single` is for float32."""
+        """`single` is the tolerance for float32."""
         if self.epsilon > torch.finfo(torch.float32).eps:
             return _HALF_TOLERANCE
         return single if self.epsilon > torch.finfo(torch.float64).eps else 1e-9

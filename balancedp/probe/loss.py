@@ -1,4 +1,4 @@
-"""Tests whether loss_fn decomposes over pieces, on outputs that are held fixed."""
+"""This module tests whether loss_fn decomposes over pieces, on outputs that are held fixed."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _MOST_UNITS = 1024
 
 @dataclass(frozen=True)
 class _Case:
-    """One call of loss_fn. `output` builds its first argument from the fixed tensors."""
+    """A case is one call of loss_fn. `output` builds its first argument from the fixed tensors."""
 
     trial: Trial
     output: Callable[[], Any]
@@ -30,6 +30,11 @@ class _Case:
 
 
 class LossProbe:
+    """A loss probe compares loss_fn on two pieces with loss_fn on their union.
+
+    It sizes the pieces in units of `multiple_of` samples.
+    """
+
     def __init__(
         self, dry_run: DryRun, runs: Sequence[DryRunOutput], outputs: Rules, loose: float
     ) -> None:
@@ -49,14 +54,14 @@ class LossProbe:
                     self._all_fixed = False
 
     def on_the_pieces(self) -> Rules:
-        """With parts of the union's outputs, so that only the loss's own rounding differs."""
+        """This uses parts of the union's outputs, so that only the loss's own rounding differs."""
         fixed = {path: _tracked(tensor) for path, tensor in self._fixed.items()}
 
-        def part(device_index: int, path: Path, leaf: Any) -> Any:
+        def part(which: int, path: Path, leaf: Any) -> Any:
             if path not in fixed:
                 return leaf
             dim = self._outputs[path].dim
-            start = fixed[path].shape[dim] - leaf.shape[dim] if device_index == 1 else 0
+            start = fixed[path].shape[dim] - leaf.shape[dim] if which == 1 else 0
             return fixed[path].narrow(dim, start, leaf.shape[dim]).clone()
 
         cases = [
@@ -68,9 +73,10 @@ class LossProbe:
         return self._judge(cases, list(fixed.values()))
 
     def on_many_targets(self, samples: range, offset: int) -> Rules:
-        """With the few outputs repeated, since a rare object or a top-k shows only in numbers.
+        """This repeats the few outputs, since a rare object or a top-k shows only in numbers.
 
-        Empty where the outputs cannot be repeated, or no more samples can be afforded.
+        The result is empty where the outputs cannot be repeated, or no more samples can be
+        afforded.
         """
         dry_run, union = self._dry_run, self._runs[2].trial
         even = {self._outputs[path].rows for path in self._fixed}
@@ -104,28 +110,23 @@ class LossProbe:
     def _repeated(self, first: Span, second: Span) -> Rules:
         dry_run, union = self._dry_run, self._runs[2].trial
         rows: dict[tuple[int, Path], Tensor] = {}
-        for device_index, (start, size) in enumerate((first, second)):
+        for k, (start, size) in enumerate((first, second)):
             for path, tensor in self._fixed.items():
                 dim = self._outputs[path].dim
                 each = tensor.shape[dim] // union.size
                 index = torch.arange(start * each, (start + size) * each, device=tensor.device)
-                rows[device_index, path] = _tracked(
-                    tensor.index_select(dim, index % tensor.shape[dim])
-                )
+                rows[k, path] = _tracked(tensor.index_select(dim, index % tensor.shape[dim]))
 
-        def part(device_indices: Sequence[int], path: Path, leaf: Any) -> Any:
+        def part(members: Sequence[int], path: Path, leaf: Any) -> Any:
             if path not in self._fixed:
                 return leaf
-            return torch.cat(
-                [rows[device_index, path] for device_index in device_indices],
-                self._outputs[path].dim,
-            )
+            return torch.cat([rows[k, path] for k in members], self._outputs[path].dim)
 
         cases = []
-        for device_indices in ((0,), (1,), (0, 1)):
-            spans = [(first, second)[device_index] for device_index in device_indices]
+        for members in ((0,), (1,), (0, 1)):
+            spans = [(first, second)[k] for k in members]
             trial, target = dry_run.targets(spans)
-            output = partial(transform, union.value, partial(part, device_indices), result=True)
+            output = partial(transform, union.value, partial(part, members), result=True)
             cases.append(_Case(trial, output, target))
         return self._judge(cases, list(rows.values()))
 
@@ -165,7 +166,7 @@ def _gradients_agree(
 ) -> bool:
     """Dice's value on pieces can be very near the whole's, while its gradient is not."""
     terms = [
-        w * loss for loss, w in zip(losses, coefficients, strict=False) if w and loss.requires_grad
+        c * loss for loss, c in zip(losses, coefficients, strict=False) if c and loss.requires_grad
     ]
     if not outputs or not terms or not losses[2].requires_grad:
         return True

@@ -1,4 +1,4 @@
-"""Measures the memory of a pass by following its tensors.
+"""This module measures the memory of a pass by following its tensors.
 
 The allocator's own peak would do, but resetting it would take it from the user.
 """
@@ -26,6 +26,8 @@ from balancedp.request.request import Request
 
 
 class MemoryTracker(DispatchMode):
+    """A tracker records how many bytes a pass holds on one device, after each allocation."""
+
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
@@ -70,7 +72,10 @@ def measure(
     *,
     loss_inside: bool,
 ) -> Footprint:
-    """From passes over each of `counts` units, as far as they fit."""
+    """The footprint comes from passes over each of `counts` units, as far as they fit.
+
+    A unit is `multiple_of` samples.
+    """
     unit = min(request.settings.multiple_of, request.batch.size)
     traces, result = list[Trace](), 0.0
     with torch.inference_mode(False), torch.set_grad_enabled(request.caller.grad):
@@ -116,9 +121,9 @@ def _trace(
             if loss_inside and roots:
                 with contextlib.suppress(ValueError):
                     roots = [find_loss(value, "loss_fn")[1]]
-            # A backward pass would leave gradients in the foreign tensors.
+            # A backward pass would leave gradients in the external tensors.
             if roots and (external or not _backward(roots)):
-                grads = sum(w.numel() * w.itemsize for w in replica.params if w.requires_grad)
+                grads = sum(p.numel() * p.itemsize for p in replica.params if p.requires_grad)
                 tracker.levels.append(max(forward) * 3 // 2 + grads)
         return Trace(len(starts) * unit, forward, tracker.levels[len(forward) :]), returned
     finally:
@@ -127,7 +132,7 @@ def _trace(
 
 
 def _backward(roots: list[Tensor]) -> bool:
-    """False where some output cannot be differentiated, which the user's loss may never ask."""
+    """This is false where some output has no derivative, which the user's loss may never need."""
     try:
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     except RuntimeError as error:

@@ -1,4 +1,7 @@
-"""Runs a few samples on throwaway replicas, to learn how the results depend on the batch."""
+"""This module runs a few samples on throwaway replicas, to see how results depend on the batch.
+
+It takes samples in units. A unit is `multiple_of` samples, the fewest that may be cut from a batch.
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -18,7 +21,7 @@ from balancedp.request.request import BadCountError, Goal, Request
 
 
 def spread(samples: range, unit: int, count: int, offset: int = 0) -> list[int]:
-    """The starts of `count` units from all over `samples`: sorted batches differ most that way."""
+    """The `count` units start all over `samples`, since sorted batches differ most that way."""
     units = max(1, len(samples) // unit)
     steps = (round(k * (units - 1) / max(1, count - 1)) for k in range(count))
     return [samples.start + (step + offset) % units * unit for step in steps]
@@ -33,7 +36,7 @@ def _is_not_the_modules(error: Exception) -> bool:
 
 
 class OutputProbe:
-    """One look at one batch, on one device. It runs on that device's worker."""
+    """An output probe takes one look at one batch, on one device's worker."""
 
     def __init__(
         self, request: Request, device: torch.device, effects: SideEffects, *, with_loss: bool
@@ -43,9 +46,10 @@ class OutputProbe:
         self._dry_run = DryRun(request, device, effects)
 
     def look(self, samples: range, units: int, offset: int, smallest: int | None) -> Observation:
-        """Compares about `units` units of `samples`. With no `smallest` piece, it finds that too.
+        """This compares about `units` units of `samples`.
 
-        Raises what the module raises, if no way of running it works.
+        With no `smallest` piece, it finds that too. It raises what the module raises, if no way of
+        running it works.
         """
         with contextlib.closing(self._dry_run):
             try:
@@ -115,7 +119,7 @@ class OutputProbe:
         return replace(seen, losses=losses), test
 
     def _needs_pairs(self) -> bool:
-        """Whether one sample alone goes wrong, as it does after a bare `squeeze()`."""
+        """This is true if one sample alone goes wrong, as it does after a bare `squeeze()`."""
         for with_loss in (True, False) if self._with_loss else (False,):
             pair = self._ranks(2, with_loss)
             if pair is not None:
@@ -124,7 +128,7 @@ class OutputProbe:
         return False
 
     def _ranks(self, count: int, with_loss: bool) -> set[int] | None:
-        """The numbers of dimensions among the outputs; None if the pass fails."""
+        """The result has the outputs' numbers of dimensions. It is None if the pass fails."""
         dry_run = self._dry_run
         try:
             run = dry_run.forward(spread(range(self._request.batch.size), 1, count), HeldMoments())

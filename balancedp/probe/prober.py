@@ -1,4 +1,7 @@
-"""When and where to probe and to measure, and what has been learnt so far."""
+"""This module decides when and where to probe and to measure, and keeps what that shows.
+
+A probe's size is counted in units of `multiple_of` samples.
+"""
 
 import threading
 import warnings
@@ -88,7 +91,7 @@ class Prober:
     def _probe(
         self, result: ProbeResult, samples: range | None = None, size: int = 0
     ) -> ProbeResult:
-        """A quick look at the batch, or a look at `size` of `samples`."""
+        """This takes a quick look at the batch, or a look at `size` of `samples`."""
         request = self._request
         samples = samples or range(request.batch.size)
         quick = 5 if self.units >= FULL_PROBE else 3 if self.units >= 4 else 2
@@ -118,7 +121,10 @@ class Prober:
     def footprint(
         self, smallest: int, *, loss_inside: bool, enough: Callable[[Footprint], bool]
     ) -> Footprint | None:
-        """A bound from another shape serves if it is `enough`. None if no pass would run."""
+        """A bound from another shape serves as the footprint if it is `enough`.
+
+        The result is None if no pass would run.
+        """
         shape, known = self._request.batch.sample_shape(), self._known.footprints
         for (inside, other), (found, units) in reversed(known.items()):
             rough = found is None or found.rough
@@ -159,10 +165,9 @@ class Prober:
         jobs = {device_index: partial(job, device, effects)}
         # What torch says of such odd passes would only alarm the user.
         quiet = warnings.catch_warnings(action="ignore")
+        caller = self._request.caller
         with profiler_label("balancedp::probe"), stance("force_eager"), quiet:
-            seen = self._workers.run(jobs, self._request.caller, threading.Event()).pop(
-                device_index
-            )
+            seen = self._workers.run(jobs, caller, threading.Event()).pop(device_index)
         self._known.effects.merge(effects)
         if not isinstance(seen, BaseException):
             return seen
@@ -172,7 +177,7 @@ class Prober:
         return seen.with_traceback(None)
 
     def _first_that_fits(self, jobs: list[_Job[T]]) -> T | Exception:
-        """Tries the jobs, from the largest, on each device in turn, while memory runs out."""
+        """This tries the jobs, from the largest, on each device in turn, while memory runs out."""
         settings = self._request.settings
         shares = settings.shares or [1] * len(settings.devices)
         device_indices = sorted(range(len(shares)), key=lambda k: not shares[k])
@@ -189,7 +194,7 @@ class Prober:
 
 
 def _may_hide_a_mask(seen: Observation) -> bool:
-    """Whether the module returns a scalar whose true denominator a few samples could miss."""
+    """This is true if the module returns a scalar whose denominator a few samples could miss."""
     return any(
         rule.join in (Join.MEAN, Join.SUM, Join.ZERO)
         and rule.count is Count.SAMPLES

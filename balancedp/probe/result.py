@@ -1,4 +1,7 @@
-"""What the probes have shown about one kind of call."""
+"""This module holds what the probes have shown about one kind of call.
+
+A probe's size is counted in units of `multiple_of` samples.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +16,7 @@ _MOST_EXCEPTIONS = 3
 
 @dataclass(frozen=True)
 class Observation:
-    """What one probe saw."""
+    """An observation is what one probe saw."""
 
     outputs: Rules
     losses: Rules
@@ -24,6 +27,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """A probe result is the evidence of all probes so far on how the pieces' results are joined."""
+
     outputs: Rules = field(default_factory=dict)
     losses: Rules = field(default_factory=dict)
     smallest: int | None = None  # samples in a piece; None until a probe has worked
@@ -36,7 +41,7 @@ class ProbeResult:
     exceptions: int = 0  # calls on which an output that was always 0 was not, and no probe saw why
 
     def due(self, units: int) -> bool:
-        """Whether to probe a batch with this many units: one batch can mislead."""
+        """This says whether to probe a batch with this many units, since one batch can mislead."""
         if self.units < min(units, FULL_PROBE):
             return True
         joins = {rule.join for rule in (*self.outputs.values(), *self.losses.values())}
@@ -46,7 +51,7 @@ class ProbeResult:
         return call & (call - 1) == 0  # 2, 4, 8, ...
 
     def after(self, seen: Observation | str, units: int) -> "ProbeResult":
-        """With one more probe's evidence, or the error that stopped it."""
+        """The new result adds one more probe's evidence, or the error that stopped it."""
         counted = replace(self, probes=self.probes + 1, units=max(self.units, units))
         if isinstance(seen, str):
             return counted if self.smallest is not None else replace(counted, failure=seen)
@@ -61,7 +66,7 @@ class ProbeResult:
         )
 
     def with_those_of(self, other: "ProbeResult") -> "ProbeResult":
-        """What both have shown. `other` has seen more samples."""
+        """The new result has what both have shown. `other` has seen more samples."""
         gather = self.gather or other.gather
         if other.smallest is None:
             failure = None if self.smallest else self.failure or other.failure
@@ -82,7 +87,7 @@ class ProbeResult:
         return OutputSpec(self.losses if inside else self.outputs, inside, self.labels_in_module)
 
     def doubt(self, goal: Goal) -> str | None:
-        """Why the pieces' results cannot be joined into the whole batch's."""
+        """A doubt says why the pieces' results cannot be joined into the whole batch's."""
         if self.failure is not None:
             return (
                 f"the module fails on a few samples ({self.failure}). If it needs them in "
@@ -92,7 +97,7 @@ class ProbeResult:
         return None if path is None else unknown_coefficient(path)
 
     def contradicted(self, goal: Goal, path: Path) -> tuple["ProbeResult", "ProbeResult"]:
-        """For this call and for later ones, after real results broke a rule twice."""
+        """Real results broke a rule twice. The pair is for this call, and for later ones."""
         spec = self.spec(goal)
         broken = spec.rules.get(path, Rule(Join.COUPLED))
         # Rows that only seemed to be the same number for each sample can still be concatenated.

@@ -1,4 +1,4 @@
-"""Lets a probe run the user's code, notes its habits, and leaves no trace."""
+"""This module lets a probe run the user's code, notes its side effects, and leaves no trace."""
 
 import contextlib
 import functools
@@ -26,13 +26,13 @@ from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
 
-# What each random operation gives while chance is held still.
+# What each random operation gives while randomness is held still.
 _STILL = {"bernoulli": 1, "normal": 0.5, "randn": 0.5, "rand": 0.5, "exponential": 1}
 _MOST_DRAWS = 5000  # held still; beyond that it is a rejection loop, which would never end
 
 
 class OpMonitor(DispatchMode):
-    """Sees every operation. With `still`, random ones give constants."""
+    """A monitor sees every operation. With `still`, random ones give constants."""
 
     supports_higher_order_operators = True
 
@@ -47,7 +47,7 @@ class OpMonitor(DispatchMode):
         """Writes to any storage but the `own` ones, which grow, are noted for `undo`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.epsilon = 0.0  # of the coarsest floating-point type in use
-        self.wrote_outside = False  # to something that is not a weight
+        self.wrote_outside = False  # to something that is not a parameter
         self._effects, self._own = effects, own
         self._draws_left = _MOST_DRAWS if still else 0
         self._owners: dict[int, list[int]] = {}
@@ -130,7 +130,7 @@ class OpMonitor(DispatchMode):
 
 
 def refuse_in_probe() -> None:
-    """For communication that a watcher cannot see."""
+    """This guards communication that an `OpMonitor` cannot see."""
     for mode in dispatch_modes():
         if isinstance(mode, OpMonitor):
             mode.refuse_collective()
@@ -138,7 +138,7 @@ def refuse_in_probe() -> None:
 
 @functools.cache
 def _describe(func: Any) -> tuple[list[str], list[str], bool, bool]:
-    """An operation's parameters, those it writes, whether it is random, whether it allocates."""
+    """This gives an operation's arguments, those it writes, and whether it draws and allocates."""
     schema = schema_of(func)
     if schema is None:
         return [], [], False, True
@@ -155,7 +155,7 @@ def _describe(func: Any) -> tuple[list[str], list[str], bool, bool]:
 
 
 class Sandbox:
-    """Throwaway replicas on one device."""
+    """A sandbox makes throwaway replicas on one device."""
 
     def __init__(
         self, snapshot: ModuleSnapshot, device: torch.device, effects: SideEffects
@@ -164,18 +164,18 @@ class Sandbox:
         self._params = send_all(snapshot.params, device)
         self._state = FlatBuffers.pack(snapshot.buffers).to(device)
         self._own: set[int] = set()  # storages that nobody else has
-        self._handed: list[Tensor] = []  # the latest replica's weights
+        self._handed: list[Tensor] = []  # the latest replica's parameters
 
     def replica(self) -> Replica:
         pairs = zip(self._params, self._snapshot.params, strict=True)
         params = [copy.data.requires_grad_(original.requires_grad) for copy, original in pairs]
-        state = self._state.to(self.device, copy=True).unpack()
-        self._own.update(map(storage_id, state))
+        buffers = self._state.to(self.device, copy=True).unpack()
+        self._own.update(map(storage_id, buffers))
         self._handed = params
-        return Replica(self._snapshot, params, state)
+        return Replica(self._snapshot, params, buffers)
 
     def inputs(self, leaves: Leaves) -> Leaves:
-        """Copies that are cut off from the user's graph."""
+        """The results are copies that are cut off from the user's graph."""
 
         def copy(tensor: Tensor) -> Tensor:
             moved = send(tensor.detach(), self.device).clone()
@@ -203,10 +203,10 @@ class Sandbox:
             monitor.undo()
 
     def _rebound(self) -> list[int]:
-        """The weights that were given other data, as in `p.data = ...`, which is no operation."""
+        """These parameters were given other data, as in `p.data = ...`, which is no operation."""
         pairs = enumerate(zip(self._handed, self._params, strict=False))
         moved = [k for k, (now, before) in pairs if storage_id(now) != storage_id(before)]
-        # cuDNN moves an RNN's weights into one block, with their values unchanged.
+        # cuDNN moves an RNN's parameters into one block, with their values unchanged.
         rnns = [m for m in self._snapshot.modules if moved and isinstance(m, torch.nn.RNNBase)]
         flattened = {id(param) for rnn in rnns for param in rnn.parameters()}
         return [k for k in moved if id(self._snapshot.params[k]) not in flattened]

@@ -1,4 +1,4 @@
-"""Changes to buffers: kept when a call succeeds, and taken back when it fails."""
+"""This module keeps a call's changes to buffers if it succeeds, and undoes them if it fails."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -17,7 +17,7 @@ from balancedp.replica.snapshot import ModuleSnapshot
 
 
 class BufferUpdates:
-    """What a pass wrote to its replica's buffers, held back until the call has succeeded."""
+    """The updates are a pass's writes to its replica's buffers, held until the call succeeds."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class BufferUpdates:
         *,
         with_loss: bool = True,
     ) -> None:
-        """`written` are positions among the weights, and `skip` among the modules."""
+        """`written` are positions among the parameters, and `skip` among the modules."""
         replacements = dict(zip(map(id, snapshot.buffers), replica.buffers, strict=True))
         self._assigned: list[tuple[dict[str, Any], str, Any]] = []
         pairs = zip(snapshot.modules, replica.modules, snapshot.records, strict=True)
@@ -106,7 +106,7 @@ def _can_save(tensor: Tensor) -> bool:
 
 
 def save_buffers(snapshot: ModuleSnapshot) -> Callable[[], None]:
-    """For a pass of the original itself: what to call to put its buffers back."""
+    """The result puts the buffers back, after a pass of the original module itself."""
     buffers = snapshot.buffers.kept(
         "restorable", lambda: TensorList(filter(_can_save, snapshot.buffers))
     )

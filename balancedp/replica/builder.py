@@ -1,4 +1,4 @@
-"""Casts the modules of a replica all at once, since a loop over them would hold the GIL longer."""
+"""This module builds a replica's modules all at once, since a loop would hold the GIL longer."""
 
 import operator
 import threading
@@ -17,7 +17,7 @@ _thread = threading.local()
 
 @dataclass(slots=True)
 class ModuleContents:
-    """One module's contents, so that a later replica is unaffected by later changes."""
+    """This record copies one module's contents, so that later changes do not reach a replica."""
 
     attributes: dict[str, Any]
     parameters: dict[str, Any]
@@ -33,6 +33,8 @@ class ModuleContents:
 
 
 class ReplicaBuilder:
+    """A builder makes copies of a snapshot's modules, from tables that it prepares once."""
+
     def __init__(
         self,
         modules: Sequence[nn.Module],
@@ -59,7 +61,7 @@ class ReplicaBuilder:
         self._owners, self._names, self._fillings = ([s[k] for s in slots] for k in range(3))
 
     def build(self, tensors: Sequence[Tensor]) -> list[nn.Module]:
-        """New modules around `tensors`. Their other attributes are the originals' own."""
+        """The new modules hold `tensors`. Their other attributes are the originals' own."""
         blanks: list[nn.Module] = list(map(object.__new__, self._kinds))
         modules = blanks.copy()
         for position, original in self._scripted:

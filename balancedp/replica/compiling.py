@@ -1,4 +1,4 @@
-"""torch.compile inside the wrapper.
+"""This module makes torch.compile safe inside the wrapper.
 
 Tracing patches `Module.__call__` for the whole process, so nothing may compile while another
 worker runs. New shapes run one worker at a time, and at other times nothing is compiled.
@@ -25,7 +25,10 @@ def refuse_cuda_graphs(compiled: Any) -> None:
 def stance(
     name: Literal["force_eager", "eager_on_recompile"], needed: bool = True
 ) -> contextlib.AbstractContextManager[Any]:
-    """For the whole process, so only the calling thread sets it. The user's own choice stands."""
+    """A stance holds for the whole process, so only the calling thread sets it.
+
+    The user's own choice stands.
+    """
     if not needed or compiler_stance() != "default":
         return contextlib.nullcontext()
     chosen: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance(name)
@@ -33,7 +36,7 @@ def stance(
 
 
 class CompiledShapes:
-    """The passes that have had their turn at the compiler."""
+    """This set remembers the passes that have had their turn at the compiler."""
 
     def __init__(self) -> None:
         self._seen: set[Hashable] = set()

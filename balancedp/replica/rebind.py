@@ -1,4 +1,4 @@
-"""Points a replica's stored methods, closures and lists at the replica."""
+"""This module points a replica's stored methods, closures and lists at the replica."""
 
 import contextlib
 import copy
@@ -12,7 +12,10 @@ _DEPTH = 4  # decorators nest, and a closure can hold itself
 
 
 def rebind(value: Any, replacements: Mapping[int, Any], depth: int = _DEPTH) -> Any:
-    """`value` with each object in `replacements`, by id, replaced; `value` itself if it holds none."""
+    """The result is `value` with each object in `replacements`, by id, replaced.
+
+    It is `value` itself if that holds none of them.
+    """
     if id(value) in replacements:
         return replacements[id(value)]
     if not depth:

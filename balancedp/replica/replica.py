@@ -1,4 +1,4 @@
-"""Copies of the module, as it is now, around other tensors."""
+"""This module copies the user's module, as it is now, around other tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from balancedp.replica.snapshot import ModuleSnapshot
 
 
 class Replica:
-    """For one pass. Its `parameters()` are `params`."""
+    """A replica is a copy of the module for one pass. Its `parameters()` are `params`."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Replica:
 
     @property
     def cyclic(self) -> bool:
-        """Whether it may refer to itself, and so keep its tensors until `release`."""
+        """A cyclic replica may refer to itself, and so keep its tensors until `release`."""
         return bool(self._rebound)
 
     def release(self) -> None:

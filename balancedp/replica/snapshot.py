@@ -1,4 +1,4 @@
-"""What a module consists of at the start of a call, and whether it still does at the next."""
+"""This module records what the user's module consists of, and sees whether that has changed."""
 
 import functools
 import operator
@@ -34,7 +34,10 @@ _hook_tables = operator.itemgetter(*HOOK_TABLES)
 
 
 class ModuleSnapshot:
-    """Of the module and the loss. It never changes, so calls and live graphs can share one."""
+    """A snapshot records the module and the loss as they are at the start of a call.
+
+    It never changes, so calls and live graphs can share one.
+    """
 
     def __init__(
         self, module: nn.Module, loss_fn: Callable[..., Any] | None, first_device: torch.device
@@ -56,12 +59,8 @@ class ModuleSnapshot:
             self._add(loss_fn)
         else:
             self._mutable[id(loss_fn)] = loss_fn
-        self.params = TensorList(
-            self._found_params
-        )  # parameters, and whatever else takes a gradient
-        self.buffers = TensorList(
-            self._found_buffers
-        )  # buffers and plain tensors: each pass gets a copy
+        self.params = TensorList(self._found_params)  # and whatever else takes a gradient
+        self.buffers = TensorList(self._found_buffers)  # and plain tensors; each pass gets a copy
         self.devices = self.params.devices | self.buffers.devices
         ordinary = self.params.ordinary and self.buffers.ordinary
         self.lazy = not ordinary and any(map(nn.parameter.is_lazy, (*self.params, *self.buffers)))
@@ -69,12 +68,12 @@ class ModuleSnapshot:
         self.tracking = tracking(self.modules) if self.batch_norm else []
         scripted = [m for m, each in zip(self.modules, self.records, strict=True) if each.scripted]
         self.scripted_batch_norm = any(map(is_scripted_batch_norm, scripted))
-        # A weight that is no leaf would keep its graph alive between calls.
-        self.lasting = ordinary and not scripted and all(w.is_leaf for w in self.params)
+        # A parameter that is no leaf would keep its graph alive between calls.
+        self.lasting = ordinary and not scripted and all(p.is_leaf for p in self.params)
         self._imprint = _IdentityCheck(self.modules) if self.lasting else None
 
     def describes(self, module: nn.Module, loss_fn: Callable[..., Any] | None) -> bool:
-        """Whether a new one would be the same."""
+        """This is true if a new snapshot would be the same."""
         return (
             self._imprint is not None
             and module is self.module
@@ -85,7 +84,7 @@ class ModuleSnapshot:
         )
 
     def signature(self) -> Hashable:
-        """Changes with the structure, and with flags such as `training` and `reduction`."""
+        """The signature follows the structure, and flags such as `training` and `reduction`."""
         return self._structure, *map(trait, self._mutable.values())
 
     @functools.cached_property
@@ -94,19 +93,20 @@ class ModuleSnapshot:
 
     @functools.cached_property
     def _structure(self) -> Hashable:
-        return *self._traits, *((w.requires_grad, w.dtype, w.numel()) for w in self.params)
+        return *self._traits, *((p.requires_grad, p.dtype, p.numel()) for p in self.params)
 
     def check_device(self) -> None:
-        if self.devices <= {self._first_device}:
+        first = self._first_device
+        if self.devices <= {first}:
             return
         own = (*self.params[: self._own_params], *self.buffers[: self.own_buffers])
-        stray = next((tensor for tensor in own if tensor.device != self._first_device), None)
+        stray = next((tensor for tensor in own if tensor.device != first), None)
         if stray is not None:
             named = (*self.module.named_parameters(), *self.module.named_buffers())
             name = next((name for name, tensor in named if tensor is stray), "a tensor")
             raise RuntimeError(
-                f"the module must be on device_ids[0], which is {self._first_device}, but {name} is on "
-                f"{stray.device}. Call .to({str(self._first_device)!r}) on the module or the wrapper, or "
+                f"the module must be on device_ids[0], which is {first}, but {name} is on "
+                f"{stray.device}. Call .to({str(first)!r}) on the module or the wrapper, or "
                 f"put {str(stray.device)!r} first in device_ids."
             )
 
@@ -172,7 +172,7 @@ def _own_names(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _plain_traits(values: tuple[Any, ...]) -> Hashable | None:
-    """None if a tuple among `values` holds more than plain values."""
+    """The result is None if a tuple among `values` holds more than plain values."""
     try:
         return _KNOWN[values]
     except (KeyError, TypeError):
@@ -191,7 +191,10 @@ def _is_derived(name: str, record: ModuleContents) -> bool:
 
 
 class _IdentityCheck:
-    """The very objects that some modules hold. Comparing them is far cheaper than reading them."""
+    """This check sees whether some modules still hold the very same objects.
+
+    Comparing them is far cheaper than reading them.
+    """
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._modules, attributes = modules, list(map(vars, modules))

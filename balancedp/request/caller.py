@@ -10,7 +10,7 @@ from balancedp.hardware.devices import CPU
 
 
 class CallerState:
-    """What torch keeps for each thread, as the calling thread has it."""
+    """This is the state that torch keeps for each thread, as the calling thread has it."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         devices = {*devices, CPU}
@@ -26,7 +26,7 @@ class CallerState:
 
     @contextlib.contextmanager
     def entered(self, device: torch.device) -> Iterator[None]:
-        """All but autocast, which must not cover a backward pass."""
+        """This applies all of the state but autocast, which must not cover a backward pass."""
         with (
             self.streams.entered(device, stay=True),
             torch.inference_mode(self.inference),

@@ -1,4 +1,4 @@
-"""What one call asks for, and one pass of it over one piece."""
+"""This module says what one call asks for, and runs one pass of it over one piece."""
 
 import contextlib
 import enum
@@ -24,6 +24,8 @@ from balancedp.request.settings import Settings
 
 
 class Goal(enum.Enum):
+    """A goal says which result the caller wants."""
+
     OUTPUT = enum.auto()  # the module's output
     LOSS = enum.auto()  # what loss_fn makes of it
     OWN_LOSS = enum.auto()  # the loss in it
@@ -31,7 +33,7 @@ class Goal(enum.Enum):
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """What each piece computes, and how the results are joined."""
+    """A spec says what each piece computes, and how the results are joined."""
 
     rules: Rules
     loss_inside: bool
@@ -43,12 +45,14 @@ class OutputSpec:
 
     @property
     def counts_in_module(self) -> bool:
-        """This is true where labels are counted inside the module, which the compiler cannot do."""
+        """This is true where labels are counted in the module, which the compiler cannot do."""
         return self.needs_labels and self.labels_in_module
 
 
 @dataclass(frozen=True)
 class Request:
+    """A request is one call of the wrapper, with the module, the batch and the caller's state."""
+
     settings: Settings
     snapshot: ModuleSnapshot
     batch: Batch
@@ -71,14 +75,14 @@ class Request:
         return mode, self.snapshot.signature(), self.batch.signature()
 
     def forward(self, module: Callable[..., Any], leaves: Leaves) -> tuple[Any, list[Any]]:
-        """The module's result, and the arguments that follow it in a call of loss_fn."""
+        """This returns the module's result, and the arguments that follow it in loss_fn's call."""
         args, kwargs = self.batch.arguments(leaves)
         target = [kwargs.pop("target")] if self.goal is Goal.LOSS and "target" in kwargs else []
         output = module(*args, **kwargs)
         return find_loss(output, "the module")[1] if self.goal is Goal.OWN_LOSS else output, target
 
     def user_count(self, leaves: Leaves, path: Path) -> float | None:
-        """What `loss_count` says of one output."""
+        """The count is what `loss_count` says of one output."""
         count_terms = for_output(self.settings.loss_count, path)
         if count_terms is None:
             return None
@@ -104,7 +108,7 @@ class Request:
     def run(
         self, spec: OutputSpec, replica: Replica | ModuleSnapshot, leaves: Leaves, piece: Piece
     ) -> None:
-        """Fills in `piece`. With a blueprint, the module itself runs."""
+        """This pass fills in `piece`. Given a snapshot, it runs the module itself."""
         for path, rule in spec.rules.items():
             if rule.count is Count.USER:  # first, since forward may change its arguments
                 piece.user_counts[path] = self.user_count(leaves, path) or 0.0
@@ -136,8 +140,11 @@ def _call_loss(loss_fn: Any, output: Any, target: list[Any], spec: OutputSpec) -
 
 
 class LossDeviceError(Exception):
-    """loss_fn holds a tensor on one device, as it may when it runs on the gathered outputs."""
+    """This error means that loss_fn holds a tensor on one device only.
+
+    It may do so when it runs on the gathered outputs.
+    """
 
 
 class BadCountError(ValueError):
-    """The user's own mistake, which the probe must not take for a property of the loss."""
+    """This error is the user's mistake, which the probe must not take for a trait of the loss."""

@@ -1,4 +1,4 @@
-"""What forward_backward multiplies a loss by."""
+"""This module checks and applies the factor that forward_backward multiplies a loss by."""
 
 import math
 import numbers

@@ -1,4 +1,4 @@
-"""The wrapper's arguments, checked."""
+"""This module checks the wrapper's arguments."""
 
 import inspect
 import math
@@ -20,6 +20,8 @@ _REDUCTIONS = ("auto", "mean", "sum", "gather")
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings are the wrapper's arguments, checked and put in one form."""
+
     devices: tuple[torch.device, ...]
     in_place: bool  # the module runs where it is: there is no accelerator, or it spans several
     output_device: torch.device
@@ -36,7 +38,7 @@ class Settings:
 
     @property
     def first_device(self) -> torch.device:
-        """Where the module's own tensors are."""
+        """The first device is where the module's own tensors are."""
         return self.devices[0]
 
     @classmethod
@@ -83,7 +85,7 @@ class Settings:
 
 
 def kept(value: Any) -> Any:
-    """A copy, since a later edit of the user's would bypass the checks."""
+    """The result is a copy, since a later edit of the user's would bypass the checks."""
     if isinstance(value, range | map | filter) or hasattr(value, "__next__"):
         return list(value)
     return value.copy() if type(value) in (list, dict) else value
@@ -97,7 +99,7 @@ def check_module(module: Any) -> None:
 
 
 def _devices(device_ids: Any) -> tuple[list[torch.device], int | None]:
-    """The usable devices, and how many were named."""
+    """This returns the usable devices, and how many were named."""
     if device_ids is None:
         return all_accelerators(), None
     entries = _listed(device_ids)
@@ -136,6 +138,8 @@ def integer(name: str, value: Any, *, least: int | None = None) -> int:
 
 @dataclass(frozen=True)
 class _Count:
+    """A count says how many entries a list needs: one for each device, or for each rank."""
+
     number: int | None
     each: str
 
@@ -227,7 +231,7 @@ def _batch_dims(batch_dims: Any, module: nn.Module) -> BatchDims:
 
 
 def _parameter_names(module: nn.Module) -> list[str] | None:
-    """None where any name will do."""
+    """The result is None where any name will do."""
     try:
         parameters = inspect.signature(module.forward).parameters
     except (TypeError, ValueError):

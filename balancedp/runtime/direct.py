@@ -40,7 +40,7 @@ def _forward(request: Request, transaction: Transaction) -> Piece:
 
 
 class DirectExecutor:
-    """This executor needs no replica. The module writes its buffers, and a rollback restores them."""
+    """This executor needs no replica. The module writes its buffers; a rollback restores them."""
 
     def __init__(
         self,

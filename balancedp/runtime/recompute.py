@@ -1,4 +1,4 @@
-"""Micro-batches under an ordinary backward: each is computed again when its turn comes."""
+"""This module runs micro-batches under an ordinary backward, which computes each one again."""
 
 import contextlib
 import threading
@@ -25,6 +25,8 @@ _HOST_GENERATORS = threading.RLock()  # autograd's device threads replay at the 
 
 @dataclass(frozen=True)
 class _Record:
+    """A record has what it takes to run one piece again, and to check its results."""
+
     start: int
     size: int
     random: RandomState
@@ -33,7 +35,7 @@ class _Record:
 
 
 def forward_for_recompute(step: DeviceStep) -> list[Piece]:
-    """Runs the shard's pieces, and gives their results a backward that needs no saved graph."""
+    """This runs the shard's pieces, and gives their results a backward with no saved graph."""
     shard, effects = step.shard, step.call.effects
 
     def run(start: int, size: int) -> tuple[Piece, _Record]:
@@ -72,6 +74,8 @@ def forward_for_recompute(step: DeviceStep) -> list[Piece]:
 
 @dataclass(frozen=True)
 class _Replay:
+    """A replay computes a shard's pieces again, one at a time, and sums their gradients."""
+
     request: Request
     spec: OutputSpec
     shard: Shard
@@ -108,10 +112,10 @@ class _Replay:
     def _passes(
         self, sources: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """For each piece that has a gradient: its results again, and their gradients."""
-        shard, supply = self.shard.with_sources(sources), iter(grads)
+        """Each piece that has a gradient runs again, and yields its results and their gradients."""
+        shard, remaining = self.shard.with_sources(sources), iter(grads)
         for record in self.records:
-            pairs = [(k, grad) for k in record.tracked if (grad := next(supply)) is not None]
+            pairs = [(k, grad) for k in record.tracked if (grad := next(remaining)) is not None]
             if not pairs:
                 continue
             lock = _HOST_GENERATORS if self.shared else contextlib.nullcontext()
@@ -133,6 +137,8 @@ class _Replay:
 
 
 class _Recompute(torch.autograd.Function):
+    """This node stands in for the graphs of a shard's pieces. Its backward runs their replay."""
+
     @staticmethod
     def forward(
         ctx: Any, replay: _Replay, results: list[Tensor], anchor: Tensor, *sources: Tensor

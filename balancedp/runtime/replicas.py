@@ -64,7 +64,7 @@ class ReplicaSet:
         )
 
     def send(self) -> list[Shard]:
-        """Every copy is queued before any compute. The inputs stay in autograd; parameters do not."""
+        """Every copy is queued before any compute. Inputs stay in autograd; parameters do not."""
         request, schedule, sizes = self._request, self._schedule, self._schedule.plan.sizes
         self._transaction.on_rollback(self._broadcaster.finish)
         self.timer.forward.whole.start()
@@ -130,7 +130,7 @@ class ReplicaSet:
         return joined
 
     def finish(self) -> StepRecord:
-        """Whatever the buffers' new values need is allocated here, so that the commit cannot fail."""
+        """This allocates what the buffers' new values need, so that the commit cannot fail."""
         request, reports, pooled = self._request, self._reports, BatchNormStats()
         device = request.settings.first_device
         for report in reports.values():

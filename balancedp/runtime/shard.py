@@ -1,4 +1,4 @@
-"""One device's part of a step: its weights, its samples, and the gradients it adds up."""
+"""This module holds one device's parameters and samples, and the gradients that it adds up."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ from balancedp.comm.gradients import Gradients
 
 @dataclass(frozen=True)
 class Shard:
+    """A shard is one device's part of the batch, with the parameters and buffers to run it."""
+
     device_index: int  # in the device list
     device: torch.device
     start: int
@@ -26,7 +28,7 @@ class Shard:
 
     @property
     def sources(self) -> list[Tensor]:
-        """All the tensors that may need a gradient: the weights, then the inputs."""
+        """The sources are all that may need a gradient: the parameters, then the inputs."""
         return [*self.params, *tensors_in(self.leaves)]
 
     def with_sources(self, sources: Sequence[Tensor]) -> "Shard":
@@ -36,7 +38,10 @@ class Shard:
 
 
 class GradAccumulator:
-    """Adds a piece's gradients only once its backward has finished, so that it can be retried."""
+    """An accumulator sums the pieces' gradients.
+
+    It adds a piece's only once its backward has finished, so that the piece can be retried.
+    """
 
     def __init__(self, sources: Sequence[Tensor], needed: Sequence[bool], own: int = 0) -> None:
         """The first `own` sources are detached already, and nobody else's."""

@@ -1,4 +1,4 @@
-"""One long-lived thread for each device, and the caller's state that it takes on."""
+"""This module keeps one long-lived thread for each device, which takes on the caller's state."""
 
 import contextlib
 import os
@@ -18,7 +18,10 @@ _thread = threading.local()
 
 
 class Workers:
-    """The threads start on first use, and end when this is collected."""
+    """The workers are one thread for each device.
+
+    The threads start on first use, and end when this object is collected.
+    """
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
@@ -28,7 +31,7 @@ class Workers:
 
     @property
     def is_current(self) -> bool:
-        """Whether the calling thread is one of these."""
+        """This is true if the calling thread is one of the workers."""
         return getattr(_thread, "owner", None) is self._name
 
     def run(
@@ -39,24 +42,21 @@ class Workers:
         *,
         in_turn: bool = False,
     ) -> dict[int, T | BaseException]:
-        """Each job's result or exception, by its position in the device list.
+        """This returns each job's result or exception, by its position in the device list.
 
         A failure or Ctrl-C sets `stop`. No job is running when this returns or raises.
         """
         futures: dict[int, Future[None]] = {}
-        boxes: dict[int, list[T | BaseException]] = {device_index: [] for device_index in jobs}
+        boxes: dict[int, list[T | BaseException]] = {k: [] for k in jobs}
         try:
-            for device_index, job in jobs.items():
-                device = self._devices[device_index]
-                pool = self._pool(device_index)
-                futures[device_index] = pool.submit(
-                    _attempt, job, state, device, stop, boxes[device_index]
-                )
+            for k, job in jobs.items():
+                device, pool = self._devices[k], self._pool(k)
+                futures[k] = pool.submit(_attempt, job, state, device, stop, boxes[k])
                 if in_turn:
-                    futures[device_index].result()
+                    futures[k].result()
             for future in futures.values():
                 future.result()
-            return {device_index: box.pop() for device_index, box in boxes.items()}
+            return {k: box.pop() for k, box in boxes.items()}
         except BaseException:
             stop.set()
             wait(futures.values())
@@ -100,7 +100,7 @@ def _attempt(
 
 
 def blame(error: BaseException, where: str) -> BaseException:
-    """Names the device in the same exception object, so that its type and traceback stay."""
+    """This names the device in the same exception object, so that its type and traceback stay."""
     note = f"raised on {where}"
     if len(error.args) == 1 and isinstance(error.args[0], str) and note not in error.args[0]:
         error.args = (f"{error.args[0]} ({note})",)

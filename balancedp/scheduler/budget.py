@@ -17,10 +17,10 @@ from balancedp.request.settings import Settings
 
 @dataclass(frozen=True)
 class DeviceBudget:
-    """What one device can do in one call."""
+    """A budget says what one device can do in one call."""
 
     free: float  # bytes; entries for the same device divide them equally
-    fixed: float  # bytes for the weights and buffers, and those that the user reserved
+    fixed: float  # bytes for the parameters and buffers, and those that the user reserved
     spare: float  # bytes that are left free if they can be
     sums: float  # bytes for the gradients of earlier pieces
     io_bytes: float  # bytes of one sample's inputs and results
@@ -45,7 +45,7 @@ class DeviceBudget:
 
     @property
     def accumulates(self) -> bool:
-        """Whether a piece fits beside the gradients of earlier ones."""
+        """This is true if a piece fits beside the gradients of earlier ones."""
         return (
             self.footprint is None
             or self.footprint.rough
@@ -54,14 +54,14 @@ class DeviceBudget:
 
     @property
     def one_pass(self) -> int:
-        """The largest shard that needs no micro-batches."""
+        """This is the largest shard that needs no micro-batches."""
         if self.footprint is None:
             return self._cap(UNLIMITED)
-        laden = replace(self.footprint, per_sample=self.footprint.per_sample + self.io_bytes)
-        return self._cap(laden.most(self.room))
+        with_io = replace(self.footprint, per_sample=self.footprint.per_sample + self.io_bytes)
+        return self._cap(with_io.most(self.room))
 
     def holds_io(self, size: int) -> bool:
-        """Whether a shard's inputs and results stay on the device while its pieces run."""
+        """This is true if a shard's inputs and results stay on the device while its pieces run."""
         return size <= self.one_pass or size * self.io_bytes <= self.room / 8
 
     def pieces(self, size: int) -> Sizes:
@@ -102,9 +102,9 @@ def nothing_fits(
 ) -> Exception:
     """`sizes` are each device's samples, if they must run in one pass."""
     lines = [why]
-    for device_index, (device, budget) in enumerate(zip(settings.devices, budgets, strict=True)):
+    for k, (device, budget) in enumerate(zip(settings.devices, budgets, strict=True)):
         free, footprint = free_memory(device), budget.footprint
-        samples = max(sizes[device_index] if sizes else 0, budget.granularity.least)
+        samples = max(sizes[k] if sizes else 0, budget.granularity.least)
         need = budget.fixed + (footprint.need(samples) if footprint else 0)
         if footprint is not None and (need > free or samples <= budget.ceiling):
             amount = f"about {format_bytes(need)}"
@@ -124,7 +124,7 @@ def nothing_fits(
 
 
 def nothing_fits_beside(request: Request, budgets: list[DeviceBudget]) -> Exception:
-    """For a failure outside the passes, which says nothing against their estimates."""
+    """The failure came outside the passes, so it says nothing against their estimates."""
     charged = []
     for device, budget in zip(request.settings.devices, budgets, strict=True):
         gathers = budget.footprint if device == request.settings.output_device else None

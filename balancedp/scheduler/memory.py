@@ -1,4 +1,4 @@
-"""How many samples each device can take in one pass."""
+"""This module works out each device's memory budget for a call."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ _OPTIMIZER_CALLS = 64  # by then its state exists, even if its steps cannot be s
 
 @dataclass(frozen=True)
 class _Failure:
+    """A failure records a piece that ran out of memory, and limits the device's later pieces."""
+
     call: int
     size: int
     work: float  # the samples that may still run, times their size, so that it follows the shape
@@ -32,16 +34,16 @@ class _Failure:
 
 
 class MemoryPlanner:
-    """Remembers the free memory and the failures, from call to call."""
+    """A planner makes budgets. It remembers the free memory and the failures, from call to call."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.frozen_cache = FrozenParamCache()
-        # As if there were no gradients and no resident weights, since those come and go.
+        # As if there were no gradients and no cached frozen parameters, since those come and go.
         self._free: dict[torch.device, float] = {}
         self._failures: dict[tuple[bool, int], _Failure] = {}
         self._calls = 0
-        self._outset: tuple[int, float] | None = None  # a weight's version, and the free memory
+        self._outset: tuple[int, float] | None = None  # a parameter's version, and free memory
         self._stepped = False
 
     def begin_call(self) -> None:
@@ -71,7 +73,7 @@ class MemoryPlanner:
         settings, snapshot, batch = self._settings, request.snapshot, request.batch
         trainable = snapshot.params.part(snapshot.params.trainable if request.caller.grad else ())
         params, buffers, grads = snapshot.params.nbytes, snapshot.buffers.nbytes, trainable.nbytes
-        held = bytes_of([w for w in snapshot.params if w.is_leaf and w.grad is not None])
+        held = bytes_of([p for p in snapshot.params if p.is_leaf and p.grad is not None])
         sums = trainable.wide_bytes
         inputs = tensors_in(batch.leaves)
         tracked = [tensor for tensor in inputs if tensor.requires_grad and request.caller.grad]
@@ -99,10 +101,8 @@ class MemoryPlanner:
             for kept in (later + arriving * is_first, later, 0):
                 aside = (spare + kept) / sharers
                 aside += margin * max(0, free - fixed - aside) if margin else 0
-                if (
-                    not footprint
-                    or footprint.most(free - fixed - aside - sums) >= 2 * granularity.least
-                ):
+                room = free - fixed - aside - sums
+                if not footprint or footprint.most(room) >= 2 * granularity.least:
                     break
             limit = settings.max_micro_batch[device_index] or UNLIMITED
             ceiling = self._ceiling(request, device_index, granularity)
@@ -151,20 +151,18 @@ class MemoryPlanner:
         return max(samples, granularity.least)
 
     def _free_on(self, device: torch.device, held: int) -> float:
-        """`held` are the bytes of the weights' gradients."""
+        """`held` are the bytes of the parameters' gradients."""
         held = held if device == self._settings.first_device else 0
         if device not in self._free:
             self._free[device] = free_memory(device) + held + self.frozen_cache.bytes_on(device)
         return self._free[device] - held
 
     def _optimizer_to_come(self, trainable: TensorList, held: int) -> float:
-        """The bytes that a state like Adam's may yet take on the first device."""
+        """These are the bytes that a state like Adam's may yet take on the first device."""
         if not trainable or self._stepped or self._calls > _OPTIMIZER_CALLS:
             return 0.0
-        version, free = (
-            version_of(trainable[0]),
-            self._free_on(self._settings.first_device, held) + held,
-        )
+        version = version_of(trainable[0])
+        free = self._free_on(self._settings.first_device, held) + held
         self._outset = self._outset or (version, free)
         if version != self._outset[0]:
             self._stepped = True

@@ -1,4 +1,4 @@
-"""Decides how one call is divided."""
+"""This module decides how one call is divided."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -59,7 +59,7 @@ class Scheduler:
         return self.latest
 
     def _without_probe(self) -> Schedule | None:
-        """For calls that the arguments alone settle, and for batches that need no splitting."""
+        """This serves calls that the arguments alone settle, and batches that need no splitting."""
         request, settings, batch = self._request, self._settings, self._request.batch
         count = len(settings.devices)
         if (
@@ -114,13 +114,13 @@ class Scheduler:
             whole_shards = "the module writes its own parameters in forward."
         if whole_shards is None:
             sizes = self._without_futile_recomputes(sizes, serving, budgets, granularity)
-            plan = Plan(tuple(a.pieces(n) for a, n in zip(budgets, sizes, strict=True)))
+            plan = Plan(tuple(budget.pieces(n) for budget, n in zip(budgets, sizes, strict=True)))
             only_loss = spec.loss_inside or request.goal is Goal.OWN_LOSS
             if only_loss and balanced and plan.micro_batches[0] == (self._size,):
                 spec, whole_shards = self._whole, ""  # so there is nothing to count or to join
         else:
             if settings.shares is None:
-                caps = [a.one_pass if k in serving else 0 for k, a in enumerate(budgets)]
+                caps = [budget.one_pass if k in serving else 0 for k, budget in enumerate(budgets)]
                 sizes = fit_in_one_pass(sizes, caps, granularity)
             plan = self._in_one_pass(sizes, budgets, whole_shards)
         return Schedule(plan, spec, budgets, reason, False, whole_shards, balanced, warnings)
@@ -132,8 +132,8 @@ class Scheduler:
         if not self._request.caller.grad or self._request.scale_loss is not None:
             return sizes
         caps = [
-            (self._size if a.accumulates else a.one_pass) * (k in serving)
-            for k, a in enumerate(budgets)
+            (self._size if budget.accumulates else budget.one_pass) * (k in serving)
+            for k, budget in enumerate(budgets)
         ]
         fits = all(size <= cap for size, cap in zip(sizes, caps, strict=True))
         return (
@@ -141,7 +141,7 @@ class Scheduler:
         )
 
     def _idle_keys(self, probed: ProbeResult) -> tuple[tuple[Hashable, str], ...]:
-        """Keys that match nothing while some scalar goes without one: most likely misspelt."""
+        """A key that matches nothing, while some scalar goes without one, is likely misspelt."""
         settings, goal = self._settings, self._request.goal
         rules = probed.losses if settings.loss_fn is not None else probed.outputs
         scalars = [p for p, rule in rules.items() if rule.join not in (Join.ALONG, Join.ITEMS)]
@@ -182,8 +182,8 @@ class Scheduler:
 
         def enough(bound: Footprint) -> bool:
             return all(
-                bound.most(a.room) >= self._size
-                for a in memory.budgets(request, bound, granularity)
+                bound.most(budget.room) >= self._size
+                for budget in memory.budgets(request, bound, granularity)
             )
 
         smallest = 2 if request.snapshot.batch_norm else granularity.smallest
@@ -192,7 +192,7 @@ class Scheduler:
         # The user's own backward cannot be retried, so a tight plan needs today's figure.
         if footprint and request.caller.grad and request.scale_loss is None:
             shard = -(-self._size // len(budgets))
-            if any(footprint.need(shard) > a.room / 4 for a in budgets):
+            if any(footprint.need(shard) > budget.room / 4 for budget in budgets):
                 memory.refresh()
                 budgets = memory.budgets(request, footprint, granularity)
         return budgets
@@ -202,10 +202,10 @@ class Scheduler:
     ) -> tuple[Sizes, tuple[tuple[Hashable, str], ...]]:
         settings = self._settings
         unfit = self._unfit()
-        serving = tuple(k for k, a in enumerate(budgets) if a.serves and k not in unfit)
+        serving = tuple(k for k, budget in enumerate(budgets) if budget.serves and k not in unfit)
         if not serving:
             # An estimate is no proof, unless it is the user's reserve that leaves no room.
-            hopeful = [k for k, a in enumerate(budgets) if a.ceiling]
+            hopeful = [k for k, budget in enumerate(budgets) if budget.ceiling]
             hopeful = [k for k in hopeful if not settings.reserve_memory[k] and k not in unfit]
             if not hopeful:
                 raise nothing_fits(settings, budgets, "No device has room for one piece.")
@@ -224,16 +224,12 @@ class Scheduler:
         return serving, (*warnings, *((("unfit", k), text) for k, text in unfit.items()))
 
     def _unfit(self) -> dict[int, str]:
-        """A warning for each device that cannot run this call. The first has run the probe."""
+        """Each device that cannot run this call gets a warning. The first has run the probe."""
         settings, precision, found = self._settings, dict(self._request.caller.precision), {}
-        for device_index, device in enumerate(settings.devices):
-            wanted = device != settings.first_device and (
-                not settings.shares or settings.shares[device_index]
-            )
+        for k, device in enumerate(settings.devices):
+            wanted = device != settings.first_device and (not settings.shares or settings.shares[k])
             if wanted and (why := why_unfit(device, precision.get(device.type))):
-                found[device_index] = (
-                    f"{device} is left out, because {why}. Take it out of device_ids."
-                )
+                found[k] = f"{device} is left out, because {why}. Take it out of device_ids."
         return found
 
     def _sizes(
