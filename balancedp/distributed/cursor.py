@@ -55,7 +55,7 @@ class EpochCursor:
 
     def __init__(self, order: EpochOrder, rank_shares: RankShares, epoch: int, first: int) -> None:
         self._order, self._rank_shares, self.epoch, self.first = order, rank_shares, epoch, first
-        self._indices: Tensor | range = order.indices(epoch)
+        self._samples: Tensor | range = order.indices(epoch)
         self._shares = deque([(0, rank_shares.shares)])  # each from a position on
         self._pulls = self._ahead = 0
         self.batches: deque[GlobalBatch] = deque(maxlen=_REMEMBERED)
@@ -101,7 +101,7 @@ class EpochCursor:
         self._pulls, self._ahead = self._pulls + 1, self._ahead + ahead
         self.pulled_at = time.perf_counter()
         if start == order.end:
-            self._indices = range(0)
+            self._samples = range(0)
             return None
         while len(self._shares) > 1 and self._shares[1][0] <= start:
             self._shares.popleft()
@@ -120,5 +120,5 @@ class EpochCursor:
         return min(self.first + batches * self._order.global_batch_size, self._order.end)
 
     def _take(self, start: int, count: int) -> list[int]:
-        taken = self._indices[start : start + count]
+        taken = self._samples[start : start + count]
         return taken.tolist() if isinstance(taken, Tensor) else list(taken)

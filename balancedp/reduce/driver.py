@@ -33,7 +33,7 @@ class Module:
 
     def __init__(self, ordinal: int, cubin: bytes) -> None:
         self._cubin = cubin
-        self._modules: dict[int, c_void_p] = {}
+        self._handles: dict[int, c_void_p] = {}
         self._functions: dict[tuple[int, str], c_void_p] = {}
         library = ctypes.CDLL(LIBRARY)
         self._api = {name: library[name] for name in _ARGUMENT_TYPES}
@@ -75,11 +75,11 @@ class Module:
         self._call("cuCtxGetId", context, byref(identity))
         function = self._functions.get((identity.value, name))
         if function is None:
-            module = self._modules.get(identity.value)
+            module = self._handles.get(identity.value)
             if module is None:
                 module = c_void_p()
                 self._call("cuModuleLoadData", byref(module), self._cubin)
-                self._modules[identity.value] = module
+                self._handles[identity.value] = module
             function = c_void_p()
             self._call("cuModuleGetFunction", byref(function), module, name.encode())
             self._functions[identity.value, name] = function

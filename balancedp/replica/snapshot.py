@@ -197,7 +197,7 @@ class _IdentityCheck:
     """
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules, attributes = modules, list(map(vars, modules))
+        self._watched, attributes = modules, list(map(vars, modules))
         self._tables = [*attributes, *(own[name] for own in attributes for name in TABLES)]
         self._counted = [*self._tables, *chain.from_iterable(map(_hook_tables, attributes))]
         self._lengths = list(map(len, self._counted))
@@ -212,5 +212,5 @@ class _IdentityCheck:
         )
 
     def _held(self) -> Iterator[Any]:
-        modules = self._modules
+        modules = self._watched
         return chain(map(type, modules), map(vars, modules), *map(dict.values, self._tables))

@@ -4,20 +4,21 @@ That is the way where the pieces share a graph: a loss on the gathered outputs, 
 BatchNorm, or a trainable tensor outside the module.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from balancedp.batch.graph import leaves_behind
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors, tensors_in
+from balancedp.comm.gradients import Gradients
 from balancedp.request.request import Goal
 from balancedp.runtime.attach import notices_a_visit
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.delivery import backward, deliver, differentiable_loss
-from balancedp.runtime.gathered_loss import targets_of
 from balancedp.runtime.graph import GraphExecutor
 from balancedp.runtime.record import StepRecord
 from balancedp.runtime.retry import ReplanError
@@ -28,15 +29,14 @@ from balancedp.scheduler.schedule import Schedule, gathers_loss
 class BackwardExecutor:
     """This executor's backward pass ends in stand-ins, whose gradients the commit delivers.
 
-    A tensor outside the module and its inputs has no stand-in. Where one takes a gradient, the
+    An external tensor that the replicas use has no stand-in. Where one takes a gradient, the
     backward pass cannot be taken back, so it is part of the commit.
     """
 
     def __init__(self, call: CallContext, schedule: Schedule, transaction: Transaction) -> None:
         self._call, self._request, self._transaction = call, call.request, transaction
         self._gathered = gathers_loss(call.request, schedule)
-        external = call.effects.external or (self._gathered and self._loss_trains_something())
-        self._stand_ins = None if external else _StandIns()
+        self._stand_ins = None if call.effects.external else _StandIns()
         self._graph = GraphExecutor(call, schedule, transaction, stand_in=self._stand_ins)
 
     def send(self) -> None:
@@ -46,21 +46,18 @@ class BackwardExecutor:
         return self._graph.compute()
 
     def reduce(self, pieces: Sequence[Piece]) -> Any:
-        request, transaction, stand_ins = self._request, self._transaction, self._stand_ins
+        request, stand_ins = self._request, self._stand_ins
         result, reached = self._forward_result(pieces)
         loss = differentiable_loss(result)
         if stand_ins is None:
-            transaction.on_commit(partial(backward, request, loss))
-            return map_tensors(result, Tensor.detach, result=True)
-        if reached:  # through a closure, which nothing could see until now
-            self._call.effects.external = True
-            if any(map(notices_a_visit, stand_ins.among(reached))):
-                raise ReplanError  # its hook must not see the gradient in two parts
-            # The closure's tensors and the inputs may come from one graph.
-            transaction.on_commit(partial(backward, request, loss, retain_graph=True))
+            self._transaction.on_commit(partial(backward, request, loss))
+        elif any(piece.external for piece in pieces) or any(map(notices_a_visit, reached)):
+            self._call.effects.external = True  # a hook must see its gradient once, and whole
+            raise ReplanError
         else:
-            backward(request, loss)
-        transaction.on_commit(lambda: deliver(request, *stand_ins.take_gradients()))
+            with stand_ins.collecting(reached) as (targets, grads):
+                backward(request, loss, retain_graph=stand_ins.come_from(reached))
+            self._transaction.on_commit(partial(deliver, request, targets, grads))
         return map_tensors(result, Tensor.detach, result=True)
 
     def finish(self) -> StepRecord:
@@ -76,14 +73,9 @@ class BackwardExecutor:
         leaves = leaves_behind([differentiable_loss(result)], until)
         return result, [leaf for leaf in leaves if leaf.numel()]
 
-    def _loss_trains_something(self) -> bool:
-        loss_fn = self._request.settings.loss_fn
-        params = loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ()
-        return any(t.requires_grad for t in (*params, *tensors_in(targets_of(self._request))))
-
 
 class _StandIns:
-    """These leaves collect gradients in place of the user's parameters and inputs."""
+    """These leaves collect gradients in place of the user's parameters, inputs and targets."""
 
     def __init__(self) -> None:
         self._originals: list[Tensor] = []
@@ -96,13 +88,26 @@ class _StandIns:
         self._leaves.append(tensor.detach().requires_grad_())
         return self._leaves[-1]
 
-    def among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The result has those of `tensors` that have a stand-in."""
-        known = set(map(id, self._originals))
-        return [tensor for tensor in tensors if id(tensor) in known]
+    def come_from(self, leaves: Sequence[Tensor]) -> bool:
+        """This is true where the delivery may need a graph that also leads to one of `leaves`."""
+        derived = [tensor for tensor in self._originals if not tensor.is_leaf] if leaves else []
+        return not set(map(id, leaves)).isdisjoint(map(id, leaves_behind(derived)))
 
-    def take_gradients(self) -> tuple[list[Tensor], list[Tensor | None]]:
-        grads = [leaf.grad for leaf in self._leaves]
-        for leaf in self._leaves:
-            leaf.grad = None
-        return self._originals, grads
+    @contextlib.contextmanager
+    def collecting(self, others: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Gradients]]:
+        """The backward pass inside fills in a gradient for each target, and leaves no trace.
+
+        `others` are leaves that were found too late for a stand-in, so their gradients step aside.
+        """
+        own = set(map(id, self._leaves))
+        others = list({id(leaf): leaf for leaf in others if id(leaf) not in own}.values())
+        leaves, grads = [*self._leaves, *others], Gradients()
+        before = [leaf.grad for leaf in leaves]
+        try:
+            for leaf in others:
+                leaf.grad = None
+            yield [*self._originals, *others], grads
+            grads.extend(leaf.grad for leaf in leaves)
+        finally:
+            for leaf, grad in zip(leaves, before, strict=True):
+                leaf.grad = grad

@@ -43,7 +43,7 @@ class GraphExecutor:
         stand_in: Callable[[Tensor], Tensor] | None = None,
         whole_batch: bool = True,
     ) -> None:
-        """Gradients go to what `stand_in` returns for each parameter and input, if it is given.
+        """Gradients go to what `stand_in` returns for each parameter, input and target, if given.
 
         A rank lacks the `whole_batch`, so it times backward and takes a gathered loss itself.
         """
@@ -103,7 +103,10 @@ class GraphExecutor:
         """This applies loss_fn, unless there is none or the replicas have done so."""
         if not self._takes_loss:
             return joined
-        return gathered_loss(self._request, self._transaction, joined, targets_of(self._request))
+        targets = targets_of(self._request)
+        if self._stand_in is not None:
+            targets = map_tensors(targets, self._stand_in)
+        return gathered_loss(self._request, self._transaction, joined, targets)
 
     def _work(self, step: DeviceStep) -> tuple[list[Piece], Tensor | None]:
         """This runs on the worker. The second result ends the timing of its backward pass."""

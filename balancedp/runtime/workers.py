@@ -47,11 +47,11 @@ class Workers:
         A failure or Ctrl-C sets `stop`. No job is running when this returns or raises.
         """
         futures: dict[int, Future[None]] = {}
-        boxes: dict[int, list[T | BaseException]] = {k: [] for k in jobs}
+        boxes: dict[int, list[Any]] = {k: [job] for k, job in jobs.items()}
         try:
-            for k, job in jobs.items():
+            for k, box in boxes.items():
                 device, pool = self._devices[k], self._pool(k)
-                futures[k] = pool.submit(_attempt, job, state, device, stop, boxes[k])
+                futures[k] = pool.submit(_attempt, box, state, device, stop)
                 if in_turn:
                     futures[k].result()
             for future in futures.values():
@@ -84,16 +84,15 @@ def _adopt(name: object) -> None:
 
 
 def _attempt(
-    job: Callable[[], T],
-    state: CallerState,
-    device: torch.device,
-    stop: threading.Event,
-    box: list[T | BaseException],
+    box: list[Any], state: CallerState, device: torch.device, stop: threading.Event
 ) -> None:
-    """A returned error would be in a cycle with the pool's frame, and keep its tensors alive."""
+    """This replaces the job in `box` with its result or its error.
+
+    The pool holds arguments and results after the caller has gone on, and so would hold tensors.
+    """
     try:
         with state.entered(device):
-            box.append(job())
+            box.append(box.pop()())
     except BaseException as error:
         stop.set()
         box.append(error)

@@ -13,7 +13,7 @@ from reference import Around, mlp, rand, same, train
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from .checks import everyones, padded_labels, token_loss, wrapped
+from .checks import check_loss, everyones, padded_labels, token_loss, wrapped
 from .ranks import DIED, on_ranks
 
 BATCH, STEPS = 24, 30
@@ -225,3 +225,16 @@ def test_a_group_of_some_of_the_ranks(rank):
         same(model.forward_backward(x, target=y), F.mse_loss(twin(dataset[:][0]), dataset[:][1]))
         assert model.plan.sizes == (6, 2)
     dist.barrier()
+
+
+@on_ranks(2)
+def test_report_dict_has_every_ranks_numbers():
+    model, twin = wrapped(mlp(), loss_fn=F.mse_loss)
+    assert model.report_dict() == {}
+    for _ in range(2):  # a step's time travels with the next one
+        check_loss(model, twin, "forward_backward", F.mse_loss, rand(13, 6), rand(13, 5))
+    found = model.report_dict()
+    assert everyones(found) == [found] * 2
+    assert (found["rank0/samples"], found["rank1/share"], found["rank1/passes"]) == (9, 4 / 13, 1)
+    assert f"{found['rank1/samples_per_second']:,.0f}" in model.report()
+    assert min(found["rank0/idle"], found["rank1/idle"]) == 0

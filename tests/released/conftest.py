@@ -1,0 +1,1 @@
+from distributed.conftest import pool  # noqa: F401
