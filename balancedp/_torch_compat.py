@@ -76,6 +76,11 @@ def give_lowest_priority(node: Any) -> None:
     node._set_sequence_nr(0)
 
 
+def leaf_of(node: Any) -> Tensor | None:
+    """The result is the leaf whose gradient the node accumulates, if it is such a node."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

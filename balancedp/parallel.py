@@ -30,7 +30,7 @@ from balancedp.runtime.runtime import Runtime
 
 M = TypeVar("M", bound=nn.Module)
 _BYPASSED = ("scatter", "replicate", "parallel_apply", "gather")
-_thread = threading.local()  # carries forward_backward's request through the wrapper's own hooks
+_thread = threading.local()  # carries forward_backward's call through the wrapper's own hooks
 
 
 class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
@@ -113,9 +113,9 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         if vars(self).get(IS_REPLICA):  # inside another wrapper, which has split the batch
             return call_unsplit(self.module, self._options["loss_fn"], args, kwargs)
         self._check_not_bypassed()
-        request = vars(_thread).get("requests", {}).pop(id(self), None)
-        if request is not None:
-            return request(args, kwargs)
+        run_with_backward = vars(_thread).get("pending", {}).pop(id(self), None)
+        if run_with_backward is not None:  # forward_backward has called this
+            return run_with_backward(args, kwargs)
         return self._running().run(self.module, args, kwargs)
 
     @never_compiled
@@ -138,12 +138,12 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
             results.append(self._running().run(self.module, args, kwargs, scale))
             return results[0]
 
-        requests = vars(_thread).setdefault("requests", {})
-        requests[id(self)] = run
+        pending = vars(_thread).setdefault("pending", {})
+        pending[id(self)] = run
         try:
             value = self._call_uncompiled(*args, **kwargs)
         finally:
-            requests.pop(id(self), None)
+            pending.pop(id(self), None)
         if not results:
             raise TypeError(
                 "forward is overridden and did not call BalancedDataParallel.forward, so "

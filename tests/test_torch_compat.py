@@ -188,6 +188,12 @@ def test_a_node_can_be_made_to_run_last():
     assert order == ["early", "late"]
 
 
+def test_a_leaf_is_found_from_its_node():
+    leaf = torch.ones(1, requires_grad=True)
+    node = leaf.sin().grad_fn
+    assert compat.leaf_of(node) is None and compat.leaf_of(node.next_functions[0][0]) is leaf
+
+
 def test_backward_is_noticed_and_takes_a_callback():
     leaf, seen = torch.ones(1, requires_grad=True), []
 

@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from balancedp._torch_compat import leaf_of
+
 
 def leaves_behind(roots: Sequence[Tensor], until: Sequence[Any] = ()) -> Iterator[Tensor]:
     """This yields the leaves that `roots` depend on, other than through the nodes in `until`."""
     yield from (root for root in roots if root.is_leaf and root.requires_grad)
     for node in nodes_behind(roots, until):
-        if isinstance(getattr(node, "variable", None), Tensor):
-            yield node.variable
+        if (leaf := leaf_of(node)) is not None:
+            yield leaf
 
 
 def nodes_behind(roots: Sequence[Tensor], until: Sequence[Any] = ()) -> Iterator[Any]:

@@ -76,8 +76,8 @@ class RankRuntime:
                 "forward is overridden and did not call BalancedDistributedDataParallel.forward, "
                 "so forward_backward has nothing to differentiate. Call super().forward(...) in it."
             )
-        # DDP writes the gradients as backward runs, so that pass is part of the commit.
-        with call.transaction.enter(Phase.COMMIT):
+        # DDP writes the gradients as backward runs, so a failure clears them on every rank.
+        with call.transaction.enter(Phase.BACKWARD):
             try:
                 result = map_tensors(box[0], Tensor.detach, result=True)
                 box[0] = differentiable_loss(box[0])
@@ -86,6 +86,7 @@ class RankRuntime:
             except BaseException:
                 call.transaction.rollback()
                 raise
+        with call.transaction.enter(Phase.COMMIT):
             call.transaction.commit()
         return result
 

@@ -1,6 +1,6 @@
 """This module runs one rank's side of a call, from top to bottom.
 
-    split ─> send ─> compute ─> reduce ─> exchange ─> (DDP's backward) ─> commit
+    split ─> send ─> compute ─> reduce ─> exchange ─> backward ─> commit
 
 A failure before the exchange is retried by that rank alone. From there on, all ranks go together.
 """

@@ -13,31 +13,31 @@ from balancedp.comm.grad_reducer import GradReducer
 from balancedp.comm.streams import Streams
 from balancedp.comm.tensor_list import TensorList
 from balancedp.runtime.shard import Shard
+from balancedp.runtime.transaction import Transaction
 from balancedp.scheduler.timing import StepTimer
 
 
 def attach_params(
     params: TensorList,
-    targets: Sequence[Tensor],
     shards: Sequence[Shard],
     streams: Streams,
+    transaction: Transaction,
     timer: StepTimer | None,
     room: float,
 ) -> list[Shard]:
-    """The new shards' gradients are summed into `targets`, which are `params` or their stand-ins.
+    """The new shards' gradients are summed into those of `params`.
 
     One node serves most parameters, which costs less and lets the reduction work in buckets. Up to
     `room` bytes of a device's gradients leave as soon as that device is done.
     """
-    # If a pass does not use one of these, backward must not visit it: a hook would get None.
-    apart = [k for k in params.trainable if notices_a_visit(targets[k])]
+    apart = [k for k in params.trainable if has_own_node(params[k])]
     together = tuple(sorted(set(params.trainable) - set(apart)))
     groups = [(together, params.part(together), timer, room)] if together else []
     groups += [((k,), TensorList([params[k]]), None, 0) for k in apart]
     copies = [list(shard.params) for shard in shards]
-    for group, *options in groups:
+    for group, part, *options in groups:
         sources = [own[k] for own in copies for k in group]
-        outputs = _ReduceGradients.apply(sources, streams, *options, *(targets[k] for k in group))
+        outputs = _ReduceGradients.apply(sources, streams, transaction, part, *options, *part)
         run_last(outputs)
         tied = iter(outputs)
         for own in copies:
@@ -46,8 +46,8 @@ def attach_params(
     return [replace(shard, params=own) for shard, own in zip(shards, copies, strict=True)]
 
 
-def notices_a_visit(tensor: Tensor) -> bool:
-    """This is true where it matters how often a backward pass comes to the tensor."""
+def has_own_node(tensor: Tensor) -> bool:
+    """Backward must not visit such a parameter if no pass used it: a hook would get None."""
     return has_grad_hook(tensor) or has_post_accumulate_hook(tensor) or not tensor.is_leaf
 
 
@@ -59,6 +59,7 @@ class _ReduceGradients(torch.autograd.Function):
         ctx: Any,
         copies: list[Tensor],
         streams: Streams,
+        transaction: Transaction,
         params: TensorList,
         timer: StepTimer | None,
         room: float,
@@ -66,6 +67,7 @@ class _ReduceGradients(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.params, ctx.streams, ctx.timer, ctx.room = params, streams, timer, room
+        ctx.transaction = transaction
         return tuple(copies)
 
     @staticmethod
@@ -81,4 +83,5 @@ class _ReduceGradients(torch.autograd.Function):
             totals = reducer.reduce(replicas, [1.0] * len(replicas))
         if ctx.timer is not None:
             ctx.timer.backward.whole.stop()
-        return None, None, None, None, None, *totals
+        ctx.transaction.gradients_leave()
+        return None, None, None, None, None, None, *totals

@@ -1,113 +1,52 @@
-"""This module runs forward_backward as a plain call and one backward pass over all devices.
+"""This module runs the one backward pass of a forward_backward whose pieces share a graph.
 
-That is the way where the pieces share a graph: a loss on the gathered outputs, synchronised
-BatchNorm, or a trainable tensor outside the module.
+They do with a loss on the gathered outputs, synchronised BatchNorm, or a trainable tensor outside
+the module.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from balancedp.batch.graph import leaves_behind
-from balancedp.batch.rules import Piece
+from balancedp._torch_compat import is_reentrant_checkpoint
+from balancedp.batch.graph import leaves_behind, nodes_behind
 from balancedp.batch.tree import map_tensors, tensors_in
-from balancedp.comm.gradients import Gradients
-from balancedp.request.request import Goal
-from balancedp.runtime.attach import notices_a_visit
+from balancedp.runtime.attach import has_own_node
 from balancedp.runtime.context import CallContext
-from balancedp.runtime.delivery import backward, deliver, differentiable_loss
-from balancedp.runtime.graph import GraphExecutor
-from balancedp.runtime.record import StepRecord
-from balancedp.runtime.retry import ReplanError
-from balancedp.runtime.transaction import Transaction
-from balancedp.scheduler.schedule import Schedule, gathers_loss
+from balancedp.runtime.delivery import backward, differentiable_loss
+from balancedp.runtime.transaction import Phase, Transaction
 
 
-class BackwardExecutor:
-    """This executor's backward pass ends in stand-ins, whose gradients the commit delivers.
-
-    An external tensor that the replicas use has no stand-in. Where one takes a gradient, the
-    backward pass cannot be taken back, so it is part of the commit.
-    """
-
-    def __init__(self, call: CallContext, schedule: Schedule, transaction: Transaction) -> None:
-        self._call, self._request, self._transaction = call, call.request, transaction
-        self._gathered = gathers_loss(call.request, schedule)
-        self._stand_ins = None if call.effects.external else _StandIns()
-        self._graph = GraphExecutor(call, schedule, transaction, stand_in=self._stand_ins)
-
-    def send(self) -> None:
-        self._graph.send()
-
-    def compute(self) -> list[Piece]:
-        return self._graph.compute()
-
-    def reduce(self, pieces: Sequence[Piece]) -> Any:
-        request, stand_ins = self._request, self._stand_ins
-        result, reached = self._forward_result(pieces)
-        loss = differentiable_loss(result)
-        if stand_ins is None:
-            self._transaction.on_commit(partial(backward, request, loss))
-        elif any(piece.external for piece in pieces) or any(map(notices_a_visit, reached)):
-            self._call.effects.external = True  # a hook must see its gradient once, and whole
-            raise ReplanError
-        else:
-            with stand_ins.collecting(reached) as (targets, grads):
-                backward(request, loss, retain_graph=stand_ins.come_from(reached))
-            self._transaction.on_commit(partial(deliver, request, targets, grads))
-        return map_tensors(result, Tensor.detach, result=True)
-
-    def finish(self) -> StepRecord:
-        return self._graph.finish()
-
-    def _forward_result(self, pieces: Sequence[Piece]) -> tuple[Any, list[Tensor]]:
-        """The list has the trainable leaves that a gathered loss reaches past the outputs."""
-        joined = self._graph.join(pieces)
-        if not self._gathered:
-            return joined.mean() if self._request.goal is Goal.OWN_LOSS else joined, []
-        until = [t.grad_fn for t in tensors_in(joined, result=True)]  # before the loss edits them
-        result = self._graph.take_loss(joined)
-        leaves = leaves_behind([differentiable_loss(result)], until)
-        return result, [leaf for leaf in leaves if leaf.numel()]
+def shared_backward(call: CallContext, transaction: Transaction, result: Any) -> Any:
+    """The graph's own nodes begin the commit, as the first gradient leaves the replicas."""
+    request, loss = call.request, differentiable_loss(result)
+    if call.effects.external:  # tensors that nobody can list get their gradients at once
+        transaction.advance(Phase.COMMIT)
+    # These may get theirs while another device can still fail.
+    early = [*filter(has_own_node, request.snapshot.params), *tensors_in(request.batch.leaves)]
+    transaction.on_rollback(_save_gradients(leaves_behind(early)))
+    backward(request, loss)
+    return map_tensors(result, Tensor.detach, result=True)
 
 
-class _StandIns:
-    """These leaves collect gradients in place of the user's parameters, inputs and targets."""
+def protect_loss_gradients(
+    call: CallContext, transaction: Transaction, result: Any, output_nodes: Sequence[Any]
+) -> None:
+    """A gathered loss's own trainable tensors come first in backward, so a retry must undo that."""
+    roots = [differentiable_loss(result)]
+    if any(map(is_reentrant_checkpoint, nodes_behind(roots, output_nodes))):
+        call.effects.external = True  # it hides whatever it uses
+    transaction.on_rollback(_save_gradients(leaves_behind(roots, output_nodes)))
 
-    def __init__(self) -> None:
-        self._originals: list[Tensor] = []
-        self._leaves: list[Tensor] = []
 
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if not tensor.requires_grad:
-            return tensor
-        self._originals.append(tensor)
-        self._leaves.append(tensor.detach().requires_grad_())
-        return self._leaves[-1]
+def _save_gradients(leaves: Iterable[Tensor]) -> Callable[[], None]:
+    saved = [(leaf, leaf.grad, None if leaf.grad is None else leaf.grad.clone()) for leaf in leaves]
 
-    def come_from(self, leaves: Sequence[Tensor]) -> bool:
-        """This is true where the delivery may need a graph that also leads to one of `leaves`."""
-        derived = [tensor for tensor in self._originals if not tensor.is_leaf] if leaves else []
-        return not set(map(id, leaves)).isdisjoint(map(id, leaves_behind(derived)))
+    def restore() -> None:
+        with torch.no_grad():
+            for leaf, grad, values in saved:
+                leaf.grad = None if grad is None or values is None else grad.copy_(values)
 
-    @contextlib.contextmanager
-    def collecting(self, others: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Gradients]]:
-        """The backward pass inside fills in a gradient for each target, and leaves no trace.
-
-        `others` are leaves that were found too late for a stand-in, so their gradients step aside.
-        """
-        own = set(map(id, self._leaves))
-        others = list({id(leaf): leaf for leaf in others if id(leaf) not in own}.values())
-        leaves, grads = [*self._leaves, *others], Gradients()
-        before = [leaf.grad for leaf in leaves]
-        try:
-            for leaf in others:
-                leaf.grad = None
-            yield [*self._originals, *others], grads
-            grads.extend(leaf.grad for leaf in leaves)
-        finally:
-            for leaf, grad in zip(leaves, before, strict=True):
-                leaf.grad = grad
+    return restore

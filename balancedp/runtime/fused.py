@@ -16,7 +16,7 @@ from balancedp.comm.grad_reducer import BucketSender, GradReducer
 from balancedp.comm.gradients import Coefficients
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
-from balancedp.request.request import Goal, Request
+from balancedp.request.request import Request
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.delivery import NO_GRADIENT, deliver
 from balancedp.runtime.device_step import DeviceStep
@@ -74,7 +74,7 @@ class FusedExecutor:
             grads = self._reducer.reduce(sums, coefficients) + input_grads
         self._replicas.timer.forward.whole.stop()
         self._transaction.on_commit(partial(deliver, self._request, [*params, *inputs], grads))
-        return loss.mean() if self._request.goal is Goal.OWN_LOSS else loss
+        return loss
 
     def finish(self) -> StepRecord:
         return self._replicas.finish()

@@ -15,12 +15,6 @@ from balancedp.runtime.transaction import Transaction
 from balancedp.runtime.workers import blame
 
 
-def targets_of(request: Request) -> list[Any]:
-    """These are the arguments that follow the output in a call of loss_fn."""
-    _, kwargs = request.batch.arguments(request.batch.leaves)
-    return [kwargs["target"]] if "target" in kwargs else []
-
-
 def gathered_loss(
     request: Request, transaction: Transaction, output: Any, targets: list[Any]
 ) -> Any:

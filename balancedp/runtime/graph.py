@@ -1,8 +1,7 @@
 """This module runs a plain call, whose result is part of an ordinary autograd graph."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from balancedp.batch.rules import Piece
-from balancedp.batch.tree import map_tensors
+from balancedp.batch.tree import tensors_in
 from balancedp.batchnorm.sync import SyncBatchNormBarrier
 from balancedp.comm.copies import send_together
 from balancedp.hardware.devices import CPU
@@ -18,9 +17,10 @@ from balancedp.hardware.randomness import RandomState
 from balancedp.hardware.timer import Timer
 from balancedp.replica.replica import Replica
 from balancedp.runtime.attach import attach_params
+from balancedp.runtime.backward import protect_loss_gradients
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.device_step import DeviceStep
-from balancedp.runtime.gathered_loss import gathered_loss, targets_of
+from balancedp.runtime.gathered_loss import gathered_loss
 from balancedp.runtime.recompute import forward_for_recompute
 from balancedp.runtime.record import StepRecord
 from balancedp.runtime.replicas import ReplicaSet
@@ -40,16 +40,12 @@ class GraphExecutor:
         schedule: Schedule,
         transaction: Transaction,
         *,
-        stand_in: Callable[[Tensor], Tensor] | None = None,
         whole_batch: bool = True,
     ) -> None:
-        """Gradients go to what `stand_in` returns for each parameter, input and target, if given.
-
-        A rank lacks the `whole_batch`, so it times backward and takes a gathered loss itself.
-        """
+        """A rank lacks the `whole_batch`, so it times backward and takes a gathered loss itself."""
         request, devices = call.request, call.request.settings.devices
         self._call, self._request, self._schedule = call, request, schedule
-        self._transaction, self._stand_in = transaction, stand_in
+        self._transaction = transaction
         self._takes_loss = whole_batch and gathers_loss(request, schedule)
         self._replicas = ReplicaSet(call, schedule, transaction)
         count = len(self._replicas.devices)
@@ -63,18 +59,13 @@ class GraphExecutor:
         self._anchors: list[Tensor] = []
 
     def send(self) -> None:
-        request, shards = self._request, self._replicas.send()
-        params = request.snapshot.params
-        targets: Sequence[Tensor] = params
-        if self._stand_in is not None:
-            targets = list(map(self._stand_in, params))
-            shards = [replace(s, leaves=map_tensors(s.leaves, self._stand_in)) for s in shards]
+        request, self._shards = self._request, self._replicas.send()
         if request.caller.grad:
+            params, streams = request.snapshot.params, request.caller.streams
             room = self._replicas.room_for_early_gradients()
-            shards = attach_params(
-                params, targets, shards, request.caller.streams, self._timer, room
+            self._shards = attach_params(
+                params, self._shards, streams, self._transaction, self._timer, room
             )
-        self._shards = shards
 
     def compute(self) -> list[Piece]:
         effects, replicas = self._call.effects, self._replicas
@@ -89,24 +80,23 @@ class GraphExecutor:
         return [piece for pieces, _ in results for piece in pieces]
 
     def reduce(self, pieces: Sequence[Piece]) -> Any:
-        return self.take_loss(self.join(pieces))
+        self._call.effects.external |= any(piece.external for piece in pieces)
+        joined = self._replicas.join(pieces, self._fetch)
+        self._replicas.timer.forward.whole.stop()
+        return self._take_loss(joined) if self._takes_loss else joined
 
     def finish(self) -> StepRecord:
         return self._replicas.finish()
 
-    def join(self, pieces: Sequence[Piece]) -> Any:
-        joined = self._replicas.join(pieces, self._fetch)
-        self._replicas.timer.forward.whole.stop()
-        return joined
-
-    def take_loss(self, joined: Any) -> Any:
-        """This applies loss_fn, unless there is none or the replicas have done so."""
-        if not self._takes_loss:
-            return joined
-        targets = targets_of(self._request)
-        if self._stand_in is not None:
-            targets = map_tensors(targets, self._stand_in)
-        return gathered_loss(self._request, self._transaction, joined, targets)
+    def _take_loss(self, joined: Any) -> Any:
+        request, transaction = self._request, self._transaction
+        nodes = [t.grad_fn for t in tensors_in(joined, result=True)]  # before the loss edits them
+        _, kwargs = request.batch.arguments(request.batch.leaves)
+        target = [kwargs["target"]] if "target" in kwargs else []
+        result = gathered_loss(request, transaction, joined, target)
+        if request.scale_loss is not None:
+            protect_loss_gradients(self._call, transaction, result, nodes)
+        return result
 
     def _work(self, step: DeviceStep) -> tuple[list[Piece], Tensor | None]:
         """This runs on the worker. The second result ends the timing of its backward pass."""

@@ -158,7 +158,8 @@ class ReplicaSet:
                 now = one_piece or (shard.resident and tensor.device != CPU)
                 tensors.append(tensor)
                 targets.append(shard.device if now else tensor.device)
-        copies = send_together(tensors, targets, before_backward=self.timer.end_backward)
+        returning = partial(_before_input_gradients, self.timer, self._transaction)
+        copies = send_together(tensors, targets, before_backward=returning)
         run_last([copy for copy in copies if copy.requires_grad and self._request.caller.grad])
         moved = iter(copies)
         for shard in shards if tensors else ():
@@ -203,3 +204,8 @@ class ReplicaSet:
             return effects.draws_on_host or sharing
         repeatable = settings.shares is not None and any(settings.max_micro_batch)
         return repeatable and (effects.draws_on_host or (effects.draws_on_device and sharing))
+
+
+def _before_input_gradients(timer: StepTimer, transaction: Transaction) -> None:
+    timer.end_backward()
+    transaction.gradients_leave()

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from balancedp.planning.pieces import cut_shard
-from balancedp.runtime.backward import BackwardExecutor
+from balancedp.request.request import Goal
+from balancedp.runtime.backward import shared_backward
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.direct import DirectExecutor
 from balancedp.runtime.executor import Executor
@@ -23,7 +24,7 @@ from balancedp.scheduler.schedule import Schedule, Strategy
 _EXECUTORS: dict[Strategy, Callable[[CallContext, Schedule, Transaction], Executor]] = {
     Strategy.DIRECT: DirectExecutor,
     Strategy.GRAPH: GraphExecutor,
-    Strategy.GRAPH_THEN_BACKWARD: BackwardExecutor,
+    Strategy.GRAPH_THEN_BACKWARD: GraphExecutor,
     Strategy.FUSED: FusedExecutor,
 }
 
@@ -40,8 +41,13 @@ def run_step(call: CallContext, transaction: Transaction) -> tuple[Any, StepReco
             pieces = executor.compute()
         with transaction.enter(Phase.REDUCE):
             result = executor.reduce(pieces)
+            if call.request.goal is Goal.OWN_LOSS:
+                result = result.mean()  # it may have an entry for each device, as under stock
             record = executor.finish()
             give_warnings(call, record)
+        if schedule.strategy is Strategy.GRAPH_THEN_BACKWARD:
+            with transaction.enter(Phase.BACKWARD):
+                result = shared_backward(call, transaction, result)
         with transaction.enter(Phase.COMMIT):
             transaction.commit()
     call.prober.keep()

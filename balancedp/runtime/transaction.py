@@ -16,6 +16,7 @@ class Phase(enum.IntEnum):
     COMPUTE = enum.auto()  # the passes run
     REDUCE = enum.auto()  # results are joined, and gradients summed
     EXCHANGE = enum.auto()  # other ranks take part, so a rank cannot go back alone
+    BACKWARD = enum.auto()  # a forward_backward whose result is a graph differentiates it
     COMMIT = enum.auto()  # the user's tensors change, so there is no going back
 
 
@@ -41,6 +42,11 @@ class Transaction:
         """This advances to `phase`, and returns a context that labels it for torch.profiler."""
         self.advance(phase)
         return profiler_label(f"balancedp::{phase.name.lower()}")
+
+    def gradients_leave(self) -> None:
+        """An autograd node calls this before it hands gradients to tensors of the user's."""
+        if self.phase is Phase.BACKWARD:
+            self.phase = Phase.COMMIT
 
     def on_commit(self, write: Callable[[], None]) -> None:
         """Writes run in order. Only the delivery of gradients, which runs user code, may fail."""

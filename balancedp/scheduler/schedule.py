@@ -36,9 +36,10 @@ class Schedule:
     budgets: list[DeviceBudget]
     reason: str  # for the report
     as_stock: bool = False  # no probe vouches for it, so results are joined as stock joins them
-    # Why there can be no micro-batches; "" if there can, but only under a new schedule.
+    # None lets a worker cut its shard more finely. A text says why it can never be cut, and ""
+    # means that it can, but only under a new schedule.
     whole_shards: str | None = None
-    balanced: tuple[Hashable, Sizes] | None = None  # the balancer that waits for the timing
+    balanced: tuple[Hashable, Sizes] | None = None  # the key of the balancer that chose it
     warnings: tuple[tuple[Hashable, str], ...] = ()  # each with a key: it is given once
     strategy: Strategy = Strategy.GRAPH
     recomputed: tuple[int, ...] = ()  # the devices whose micro-batches run again in backward
