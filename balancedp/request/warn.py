@@ -1,5 +1,6 @@
 """This module gives a wrapper's warnings."""
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Hashable
@@ -8,7 +9,7 @@ from pathlib import Path
 import torch
 
 Warn = Callable[[Hashable, str], None]  # takes a key and a text
-_OURS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+_OURS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), contextlib.__file__)
 
 
 class WarnOnce:

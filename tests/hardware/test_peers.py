@@ -104,7 +104,7 @@ def test_sound_pairs_stay_direct_beside_a_bad_one(sim, direct):
 @pytest.mark.parametrize("together", [False, True])
 def test_send_avoids_a_bad_pair_in_both_passes(sim, together):
     simgpu.configure(0, corrupt_peer_copies=True)
-    peers.Routes().prepare([sim.device(0), sim.device(1)], lambda *_: None)
+    peers.PeerCopyChecker().prepare([sim.device(0), sim.device(1)], lambda *_: None)
     gc.collect()  # a graph may outlive its wrapper
     values, target = rand(5), sim.device(1)
     x = values.to("sim:0").requires_grad_()
@@ -138,7 +138,7 @@ def test_the_test_leaves_no_trace(rig):
     devices = [rig.device(0), rig.device(1)]
     state, given = torch.get_rng_state(), []
     streams = [torch.accelerator.current_stream(d) for d in devices if d.index is not None]
-    peers.Routes().prepare(devices, lambda _, text: given.append(text))
+    peers.PeerCopyChecker().prepare(devices, lambda _, text: given.append(text))
     assert not given
     assert torch.equal(state, torch.get_rng_state())
     assert streams == [torch.accelerator.current_stream(s.device) for s in streams]
@@ -171,7 +171,7 @@ def test_a_copy_that_raises(sim, monkeypatch):
 
 def test_a_full_card_goes_through_the_host_until_it_can_be_tested(sim):
     simgpu.configure(1, memory=1024)
-    routes, pair = peers.Routes(), (sim.device(0), sim.device(1))
+    routes, pair = peers.PeerCopyChecker(), (sim.device(0), sim.device(1))
     routes.prepare(pair, pytest.fail)
     assert pair in peers.THROUGH_HOST
     simgpu.configure(1, memory=1 << 20)
@@ -199,7 +199,7 @@ def test_the_host_route_can_be_forced(sim, monkeypatch, direct):
 
 def test_the_test_can_be_skipped(sim, monkeypatch, direct):
     monkeypatch.setenv("BALANCEDP_PEER_COPIES", "direct")
-    peers.Routes().prepare([sim.device(0), sim.device(1)], pytest.fail)
+    peers.PeerCopyChecker().prepare([sim.device(0), sim.device(1)], pytest.fail)
     assert not direct
     send(rand(2).to("sim:0"), sim.device(1))
     assert direct == [(0, 1)]
