@@ -46,7 +46,7 @@ def near(sizes, *ideal):
 
 @pytest.mark.parametrize("route", ["call", "forward_backward", "evaluate"])
 def test_it_is_balanced_by_step_five_and_then_keeps_still(sim, route):
-    slow_down(150, 50)
+    slow_down(450, 150)  # steps long enough that a pause of a busy host is a small part of one
     history = run(balanced(sim), route, 14)
     assert near(history[4], 16, 48), history
     assert len(set(history[7:])) == 1, history

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import signal
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -239,6 +240,14 @@ def test_a_step_frees_its_memory_without_the_collector(sim, build, use, cap):
         assert [torch.sim.memory_allocated(k) for k in (0, 1)] == before
 
 
+def wait_for_autograd(done):
+    """A failed `backward()` raises while torch's device threads still hold its graph."""
+    for _ in range(3000):
+        if done():
+            return
+        time.sleep(0.01)
+
+
 @both_routes
 @pytest.mark.parametrize("stage", ["forward", "backward"])
 def test_a_failed_step_frees_its_memory_without_the_collector(sim, route, stage):
@@ -250,6 +259,8 @@ def test_a_failed_step_frees_its_memory_without_the_collector(sim, route, stage)
         with contextlib.suppress(ValueError):
             train(model, route, x, target=y)
             pytest.fail("the step went through")
+        if (route, stage) == ("call", "backward"):
+            wait_for_autograd(lambda: [torch.sim.memory_allocated(k) for k in (0, 1)] == before)
         assert [torch.sim.memory_allocated(k) for k in (0, 1)] == before
 
 
