@@ -16,7 +16,8 @@ from balancedp.batchnorm.interception import variance_floor
 from balancedp.batchnorm.pooling import uses_batch_statistics
 from balancedp.hardware.randomness import RandomState
 from balancedp.planning.plan import Plan
-from balancedp.probe.sandbox import OpMonitor, Sandbox
+from balancedp.probe.monitor import OpMonitor
+from balancedp.probe.sandbox import Sandbox
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Goal, Request

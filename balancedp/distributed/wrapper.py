@@ -20,7 +20,7 @@ from balancedp.distributed.runtime import RankRuntime
 from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.shares import RankShares
 from balancedp.planning.plan import Plan
-from balancedp.probe.sandbox import refuse_in_probe
+from balancedp.probe.monitor import refuse_in_probe
 from balancedp.request.scaling import ScaleLoss, loss_scaling
 from balancedp.request.settings import LossCount, check_module, kept
 
