@@ -256,6 +256,20 @@ def never_compiled(function: F) -> F:
     return cast(F, torch._compile._disable_dynamo(function))
 
 
+def compiled_only_inline(function: F) -> F:
+    """The compiler follows `function` from compiled code, but never starts a graph in it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+def constant_when_compiled(function: F) -> F:
+    """This is `torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def compiler_stance() -> str | None:
     """The stance is None until something has imported the compiler."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")

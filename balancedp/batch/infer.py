@@ -1,39 +1,22 @@
 """This module learns the rules from three passes: two unequal pieces, and their union."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from balancedp.batch.labels import LabelCounter, Origin
-from balancedp.batch.rules import Count, Join, Rule, Rules, for_output
+from balancedp.batch.derivation import Derivation
+from balancedp.batch.formula import Formula, Scaling
+from balancedp.batch.rules import Join, Rule, Rules, for_output
+from balancedp.batch.scalars import ScalarInference, Trial
 from balancedp.batch.tree import Path, parts, walk
 
 ReductionOption = str | Mapping[Any, str]
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A trial is one of the three passes, with what it returned."""
-
-    size: int
-    value: Any
-    counter: LabelCounter
-    user_count: Callable[[Path], float | None]
-
-
-def close(actual: Tensor, expected: Tensor, tolerance: float, scale: float = 0.0) -> bool:
-    if actual.shape != expected.shape:
-        return False
-    actual, expected = _wide(actual), _wide(expected)
-    return bool((actual - expected).norm() <= tolerance * max(scale, float(expected.norm())))
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    dtype = torch.complex128 if tensor.is_complex() else torch.float64
-    return tensor.detach().cpu().to_dense().to(dtype)
+_MOST_FORMULAS = 8
 
 
 class RuleInference:
@@ -47,37 +30,26 @@ class RuleInference:
         self.rules: Rules = {}
         self._visit((), [trial.value for trial in trials])
 
-    def piece_coefficients(self, path: Path, values: Sequence[Tensor]) -> list[float] | None:
-        """The result is what each piece counts for in a scalar.
-
-        It is None if the reduction was stated, or if the scalar is no mean or sum.
-        """
-        rule = self.rules.get(path)
-        if rule is None or for_output(self._reduction, path) in ("mean", "sum"):
-            return None
-        if rule.join is Join.SUM:
-            return [1.0, 1.0]
-        counts = self._counts(path, values, rule.count) if rule.join is Join.MEAN else []
-        return [count / sum(counts) for count in counts] if any(counts) else None
-
-    def check_rows(self) -> None:
-        """This marks as coupled each output whose rows depend on the other samples."""
+    def rows(self) -> Iterator[tuple[Path, Tensor, Tensor]]:
+        """This yields each output that has rows: joined from the pieces, and from the union."""
         first, second, union = (dict(walk(trial.value, result=True)) for trial in self._trials)
         for path, rule in self.rules.items():
             if rule.join is Join.ALONG:
-                rows = torch.cat([first[path], second[path]], rule.dim)
-                if not close(rows, union[path], self._tolerance):
-                    self.rules[path] = Rule(Join.COUPLED)
+                pieces = [first[path].detach(), second[path].detach()]
+                if (
+                    len(
+                        {
+                            t.shape[: rule.dim] + t.shape[rule.dim + 1 :]
+                            for t in (*pieces, union[path])
+                        }
+                    )
+                    == 1
+                ):
+                    yield path, torch.cat(pieces, rule.dim), union[path].detach()
 
-    def _counts(self, path: Path, values: Sequence[Tensor], count: Count) -> list[float]:
-        """The result has the two pieces' denominators."""
-        pieces = self._trials[:2]
-        if count is Count.USER:
-            return [trial.user_count(path) or 0.0 for trial in pieces]
-        if count is Count.LABELS:
-            origins = [t.counter.origin(v) for t, v in zip(pieces, values, strict=False)]
-            return [float(o.labels[0].count) if o.labels else 0.0 for o in origins]
-        return [trial.size for trial in pieces]
+    @cached_property
+    def _derivation(self) -> Derivation:
+        return Derivation([trial.tracer for trial in self._trials], self._tolerance)
 
     def _visit(self, path: Path, values: list[Any]) -> None:
         first, second, union = values
@@ -112,70 +84,12 @@ class RuleInference:
             return Rule(Join.ALONG, dim, rows=rows.pop() if len(rows) == 1 else 0)
         if not first == second == union:
             return Rule(Join.COUPLED)
-        stated = for_output(self._reduction, path)
-        if stated == "sum":
-            return Rule(Join.SUM, stated=True)
-        rule = self._scalar_rule(path, values)
-        if stated != "mean":
-            return rule
-        if rule.join is Join.MEAN:
-            return replace(rule, guards=frozenset())
-        if self._trials[0].user_count(path) is not None:
-            return Rule(Join.MEAN, count=Count.USER)
-        labels = self._trials[2].counter.origin(values[2]).labels
-        return Rule(Join.MEAN, count=Count.LABELS if labels and labels[0].mean else Count.SAMPLES)
+        scalar = ScalarInference(self._trials, self._derivation, path, values, self._tolerance)
+        return scalar.rule(for_output(self._reduction, path))
 
-    def _scalar_rule(self, path: Path, values: list[Tensor]) -> Rule:
-        first, second, union = wide = [_wide(value) for value in values]
-        origins = [trial.counter.origin(v) for trial, v in zip(self._trials, values, strict=True)]
-        labels = origins[2].labels
-        mixed = self._others_vary(origins)
-        scale = max((float(v.norm()) for v in wide if v.isfinite().all()), default=0.0)
-        has_user_count = self._trials[0].user_count(path) is not None
 
-        def is_mean(count: Count) -> bool:
-            counts = self._counts(path, values, count)
-            terms = [v * (n / sum(counts)) for v, n in zip(wide, counts, strict=False) if n]
-            return bool(terms) and close(torch.stack(terms).sum(0), union, self._tolerance, scale)
-
-        blank = not scale or not union.isfinite().all()
-        is_sum = close(first + second, union, self._tolerance, scale)
-        if not (values[2].is_floating_point() or values[2].is_complex()):
-            if torch.equal(first, union) and torch.equal(second, union):
-                return Rule(Join.CONSTANT if scale else Join.ZERO)
-            counts = values[2].dtype != torch.bool and torch.equal(first + second, union)
-            return Rule(Join.SUM if counts else Join.COUPLED)
-        if origins[2].curved:
-            return Rule(Join.COUPLED)
-        if has_user_count and (blank or is_mean(Count.USER)):
-            return Rule(Join.MEAN, count=Count.USER)
-        if len(labels) == 1 and labels[0].mean and not mixed and (blank or is_mean(Count.LABELS)):
-            return Rule(Join.MEAN, count=Count.LABELS)
-        if blank:
-            return Rule(Join.ZERO if union.isfinite().all() else Join.UNCLEAR)
-
-        by_labels = bool(labels) and is_mean(Count.LABELS)
-        if is_sum:
-            # Beside a piece with no labels, a sum and a mean over labels are the same.
-            return Rule(Join.UNCLEAR if by_labels and mixed else Join.SUM)
-        by_samples = is_mean(Count.SAMPLES)
-        has_mean = any(each.mean for each in labels)
-        if not by_labels and not has_mean:
-            return Rule(Join.MEAN if by_samples else Join.COUPLED)
-        if not by_labels and not by_samples:
-            return Rule(Join.COUPLED)
-        guards = {Count.LABELS} if has_mean or len(labels) > 1 or by_samples else set()
-        if mixed if has_mean else by_samples:
-            guards.add(Count.SAMPLES)
-        count = Count.LABELS if has_mean or mixed or not by_samples else Count.SAMPLES
-        return Rule(Join.MEAN, count=count, guards=frozenset(guards))
-
-    def _others_vary(self, origins: Sequence[Origin]) -> bool:
-        """They do if anything but the losses over labels, and constants, went into the value."""
-        if len({len(origin.others) for origin in origins}) > 1:
-            return True
-        columns = zip(*(origin.others for origin in origins), strict=True)
-        return not all(close(a, u, 1e-7) and close(b, u, 1e-7) for a, b, u in columns)
+def has_scalars(rules: Rules) -> bool:
+    return any(rule.join not in (Join.ALONG, Join.ITEMS) for rule in rules.values())
 
 
 def has_sums(rules: Rules) -> bool:
@@ -206,5 +120,25 @@ def _merged(old: Rule, new: Rule) -> Rule:
         return Rule(Join.COUPLED)
     if old.join is Join.ALONG:
         return new if old.rows == new.rows or old.dim != new.dim else replace(new, rows=0)
-    # Where denominators are in proportion, they all fit. The batch that told them apart counts.
-    return old if (new.guards and not old.guards) or new.count is Count.USER else new
+    if old.unchecked is Scaling.COUPLED:
+        return old  # what couples samples may be off in this batch, and on in the next
+    if old.count is not new.count or not (old.formulas and new.formulas) or new.unchecked:
+        return new
+    formulas = list(old.formulas)
+    for formula in new.formulas:
+        alike = [each for each in formulas if _form(each) == _form(formula)]
+        formulas = [each for each in formulas if each not in alike]
+        formulas.append(functools.reduce(_with_evidence, alike, formula))
+    if any(bool(a.counts) != bool(b.counts) for a in old.formulas for b in new.formulas):
+        formulas = list(new.formulas)
+    return replace(new, formulas=tuple(formulas[-_MOST_FORMULAS:]), apart=old.apart or new.apart)
+
+
+def _form(formula: Formula) -> Formula:
+    return replace(formula, mixing=frozenset(), counts=())
+
+
+def _with_evidence(new: Formula, old: Formula) -> Formula:
+    """Counts that are in proportion all fit, so the batch that told them apart decides."""
+    counts = tuple(key for key in new.counts if key in old.counts) or new.counts
+    return replace(new, mixing=new.mixing | old.mixing, counts=counts)

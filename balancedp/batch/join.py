@@ -1,6 +1,7 @@
 """This module puts the pieces' results together."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,8 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from balancedp.batch.labels import nonzero
-from balancedp.batch.rules import Count, Join, OutputMismatchError, Piece, Rule, Rules, output_name
+from balancedp.batch.denominators import Denominator, in_proportion, nonzero, stacked, whole_divisor
+from balancedp.batch.rules import (
+    Count,
+    DisproportionError,
+    Join,
+    OutputMismatchError,
+    Piece,
+    Rule,
+    Rules,
+    output_name,
+)
 from balancedp.batch.tree import Path, is_cache, parts, remake, tensors_in, with_tensors
 from balancedp.reduce import weighted_sum
 
@@ -73,6 +83,9 @@ class Joiner:
                     raise
         elif not self.as_stock:
             raise OutputMismatchError(path)
+        if rule is not None and rule.apart:
+            pairs = zip(values, self.pieces, strict=True)
+            values = [value.sum(0) if path in piece.readings else value for value, piece in pairs]
         fetched = self._fetch_alike(values)
         return fetched[0] if len(fetched) == self.entries == 1 else self._stack(path, fetched)
 
@@ -85,6 +98,8 @@ class Joiner:
         )
 
     def _scalar(self, path: Path, values: list[Tensor], rule: Rule) -> Tensor:
+        if rule.formulas:
+            self._check_readings(path)
         if rule.join is Join.MEAN:
             whole = self._mean(path, values, rule)
             return whole if self.entries == 1 else self._stack(path, [whole] * self.entries)
@@ -107,37 +122,37 @@ class Joiner:
         return self._stack(path, [_sum(g or [torch.zeros_like(values[0])]) for g in groups])
 
     def _mean(self, path: Path, values: list[Tensor], rule: Rule) -> Tensor:
-        labels = self._labels(path) if rule.needs_labels else None
-        if labels is not None and rule.guards and not self._in_proportion(labels, rule):
-            raise OutputMismatchError(path)
-        if labels is not None and rule.count is Count.LABELS:
-            counts, total = labels[:, 0], labels[:, 0].sum()
-            pairs = zip(self._fetch_alike(values), counts == 0, strict=True)
-            terms = [value.masked_fill(empty, 0) for value, empty in pairs]
-            # With no labels at all, one device gives NaN and gradients of 0.
-            return weighted_sum(terms, counts / nonzero(total)) + (0 / total).to(terms[0].dtype)
-        user = rule.count is Count.USER
-        coefficients = [p.user_counts[path] if user else p.size for p in self.pieces]
-        # An empty piece stays out of the graph, where its NaN would spread.
-        kept = [k for k, coefficient in enumerate(coefficients) if coefficient]
-        shares = [coefficients[k] / sum(coefficients) for k in kept] or [1.0]
-        terms = self._fetch_alike([values[k] for k in kept or [0]])
-        terms = [t if t.is_floating_point() or t.is_complex() else t.float() for t in terms]
-        return weighted_sum(terms, shares)
+        if rule.count is not Count.TRACED:
+            user = rule.count is Count.USER
+            counts = [p.user_counts[path] if user else p.size for p in self.pieces]
+            # An empty piece stays out of the graph, where its NaN would spread.
+            kept = [k for k, count in enumerate(counts) if count]
+            shares = [counts[k] / sum(counts) for k in kept] or [1.0]
+            terms = self._fetch_alike([values[k] for k in kept or [0]])
+            terms = [t if t.is_floating_point() or t.is_complex() else t.float() for t in terms]
+            return weighted_sum(terms, shares)
+        columns = list(zip(*(p.readings[path].denominators for p in self.pieces), strict=True))
+        terms = self._fetch_alike(values)
+        if rule.apart:
+            means = [
+                _weighted_mean([term[k] for term in terms], column, rule.partial)
+                for k, column in enumerate(columns)
+            ]
+            return torch.stack(means) if rule.partial else _sum(means)
+        if len(columns) > 1 and not in_proportion(columns, terms[0].device):
+            raise DisproportionError(path)
+        return _weighted_mean(terms, columns[0], rule.partial)
 
-    def _labels(self, path: Path) -> Tensor:
-        """The counts come with a row for each piece and a column for each loss over labels."""
-        rows = [piece.labels.get(path, []) for piece in self.pieces]
-        if not rows[0] or any(len(row) != len(rows[0]) for row in rows):
-            raise OutputMismatchError(path)
-        return torch.stack(self.fetch([torch.stack(row) for row in rows]))
-
-    def _in_proportion(self, labels: Tensor, rule: Rule) -> bool:
-        counts = labels.detach().cpu().double().numpy()
-        if Count.SAMPLES in rule.guards:
-            counts = np.column_stack([counts, [piece.size for piece in self.pieces]])
-        shares = counts / np.maximum(counts.sum(axis=0), 1e-300)
-        return bool(np.allclose(shares, shares[:, :1], rtol=1e-6, atol=0))
+    def _check_readings(self, path: Path) -> None:
+        """Every piece must have the same formula, with the same constants."""
+        first = self.pieces[0].readings.get(path)
+        for piece in self.pieces:
+            own = piece.readings.get(path)
+            if own is None or first is None:
+                raise OutputMismatchError(path, piece)
+            forms = [(r.formula, len(r.denominators), r.constants) for r in (first, own)]
+            if forms[0] != forms[1]:
+                raise OutputMismatchError(path)
 
     def _fetch_alike(self, values: list[Tensor]) -> list[Tensor]:
         """Under autocast a CPU worker and an accelerator can return different dtypes."""
@@ -151,6 +166,18 @@ class Joiner:
         values = [value if value.dim() else value.unsqueeze(0) for value in values]
         rank = values[0].dim()
         return _concatenate(path, values, self.dim % rank if -rank <= self.dim < rank else 0)
+
+
+def _weighted_mean(terms: list[Tensor], column: Sequence[Denominator], partial: bool) -> Tensor:
+    device, dtype = terms[0].device, torch.promote_types(terms[0].real.dtype, torch.float32)
+    total = whole_divisor(column, device, partial=partial)
+    divisors = [each.divisor for each in column]
+    # With nothing to count, one device gives NaN and gradients of 0.
+    if isinstance(total, Tensor):
+        mean = weighted_sum(terms, stacked(divisors, device, dtype) / nonzero(total))
+        return mean + (0 / total).to(mean.dtype)
+    mean = weighted_sum(terms, [float(divisor) / (total or 1.0) for divisor in divisors])
+    return mean if total else mean + math.nan
 
 
 def _concatenate(path: Path, values: list[Tensor], dim: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp.batch.offsets import OffsetFinder
 from balancedp.planning.plan import equal_split
 
 Stated = int | str | None  # a value of `batch_dims`
@@ -39,6 +40,7 @@ class BatchLayout:
     roles: tuple[Role, ...]
     equal: bool = False  # two readings are possible, and they agree only on equal shards
     doubt: str | None = None  # why the call must be split as nn.DataParallel splits it
+    packed: str | None = None  # why it cannot be split at all
 
 
 class BatchParser:
@@ -50,6 +52,7 @@ class BatchParser:
     def __init__(self, devices: int, dim: int) -> None:
         self._devices, self._dim = devices, dim
         self._known: dict[str, tuple[Role, torch.Size]] = {}
+        self._offsets = OffsetFinder()
 
     def read(
         self, names: Sequence[str], leaves: Sequence[Any], stated: Mapping[int, Stated]
@@ -73,6 +76,14 @@ class BatchParser:
                     )
         if not lengths:
             return BatchLayout(0, tuple(roles))
+        unstated = [k for k in lengths if k not in stated]
+        if (found := self._offsets.find(names, leaves, unstated)) is not None:
+            why = (
+                f"argument {names[found]!r} holds offsets into a packed batch, whose rows are not "
+                "samples. To use every device, pass a padded batch, or a list of samples as "
+                '"items" in batch_dims, and pack it in forward.'
+            )
+            return BatchLayout(1, (Role(Kind.SHARED),) * len(leaves), packed=why)
 
         first = self._set_aside(names, leaves, roles, lengths, set(stated))
         items = [k for k in lengths if roles[k].kind is Kind.ITEMS]

@@ -2,11 +2,12 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from balancedp.batch.formula import Formula, Reading, Scaling
 from balancedp.batch.tree import Path, dotted, parts
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class Count(enum.Enum):
     """A count is what a mean is weighted by."""
 
     SAMPLES = enum.auto()
-    LABELS = enum.auto()
+    TRACED = enum.auto()  # what each pass really divided by
     USER = enum.auto()
 
 
@@ -40,8 +41,10 @@ class Rule:
     join: Join
     dim: int = 0
     count: Count = Count.SAMPLES
-    # It mixes denominators, so it holds only on batches where these are in proportion.
-    guards: frozenset[Count] = frozenset()
+    formulas: tuple[Formula, ...] = ()  # each pass's scalar must have one of these forms
+    apart: bool = False  # its denominators differ, so each piece gives a term for each
+    unchecked: Scaling | None = None  # why only the probes speak for it
+    partial: bool = False  # the pieces are one rank's, so their result is to be joined again
     rows: float = 0  # along `dim` for each sample; 0 where it varies
     stated: bool = False
 
@@ -49,9 +52,11 @@ class Rule:
     def settled(self) -> bool:
         return self.join not in (Join.UNCLEAR, Join.COUPLED)
 
-    @property
-    def needs_labels(self) -> bool:
-        return Count.LABELS in (self.count, *self.guards)
+    def with_formula(self, formula: Formula | None) -> "Rule":
+        if formula is None:
+            return self
+        count = Count.TRACED if self.join is Join.MEAN else self.count
+        return replace(self, count=count, formulas=(formula,))
 
 
 Rules = dict[Path, Rule]
@@ -65,7 +70,7 @@ class Piece:
     start: int
     size: int
     value: Any
-    labels: dict[Path, list[Tensor]] = field(default_factory=dict)
+    readings: dict[Path, Reading] = field(default_factory=dict)  # of scalars that fit a formula
     user_counts: dict[Path, float] = field(default_factory=dict)
     external: bool = False  # loss_fn used a trainable tensor that is no part of a replica
 
@@ -80,6 +85,10 @@ class OutputMismatchError(Exception):
         super().__init__(path)
         self.path = path
         self.samples = None if piece is None else range(piece.start, piece.start + piece.size)
+
+
+class DisproportionError(OutputMismatchError):
+    """This error says that a scalar's denominators need coefficients of their own."""
 
 
 def for_output(option: T | Mapping[Any, T], path: Path) -> T | None:

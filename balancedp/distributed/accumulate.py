@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from balancedp._torch_compat import is_reentrant_checkpoint
+from balancedp.batch.denominators import nonzero
 from balancedp.batch.graph import nodes_behind
-from balancedp.batch.labels import nonzero
 from balancedp.batch.rules import Piece, find_loss
 from balancedp.batch.tree import transform
 from balancedp.comm.grad_reducer import BucketSender
@@ -69,7 +69,7 @@ class AccumulatingExecutor:
             # Its graph runs after this node, so each parameter is complete when DDP sees it.
             targets.append(self._last_loss)
             grads.append(scale.expand(self._last_loss.shape))
-        correction = corrections([passes], request.settings.first_device)[0]
+        correction = corrections([passes], request.settings.first_device, partial=True)[0]
         path, value = find_loss(result, "loss_fn")
         # The sums are scaled already, and so is the gradient that will arrive.
         loss = with_gradients(

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from balancedp._torch_compat import version_of
+from balancedp.batch.denominators import pooled
 from balancedp.batch.rules import Piece
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.planning.plan import Sizes
-from balancedp.replica.compiling import stance
 from balancedp.request.request import OutputSpec, Request
 from balancedp.runtime.transaction import Transaction
 
@@ -26,15 +26,16 @@ class LocalResult:
     doubt: str | None = None  # why its coefficient may be wrong
 
 
-def as_one_piece(value: Any, pieces: Sequence[Piece], spec: OutputSpec) -> Piece:
+def as_one_piece(value: Any, pieces: Sequence[Piece], device: torch.device) -> Piece:
     """The new piece has the joined `value`, and the sums of the pieces' counts."""
-    if len(pieces) == 1:
-        return replace(pieces[0], value=value)
+    if value is pieces[0].value:  # the module itself ran
+        return pieces[0]
     whole = Piece(0, 0, sum(piece.size for piece in pieces), value)
-    for path, rule in spec.rules.items():
-        if rule.needs_labels:
-            columns = zip(*(piece.labels.get(path, ()) for piece in pieces), strict=False)
-            whole.labels[path] = [torch.stack(column).sum() for column in columns]
+    whole.external = any(piece.external for piece in pieces)
+    for path, reading in pieces[0].readings.items():
+        columns = zip(*(piece.readings[path].denominators for piece in pieces), strict=True)
+        sums = tuple(pooled(column, device) for column in columns)
+        whole.readings[path] = replace(reading, denominators=sums)
     for path in pieces[0].user_counts:
         whole.user_counts[path] = sum(piece.user_counts[path] for piece in pieces)
     return whole
@@ -43,8 +44,7 @@ def as_one_piece(value: Any, pieces: Sequence[Piece], spec: OutputSpec) -> Piece
 def forward_once(spec: OutputSpec, request: Request, transaction: Transaction) -> Piece:
     """This is one pass of the module itself, as in DDP, with the counts that `spec` needs."""
     leaves, piece = restorable_inputs(request, transaction), Piece(0, 0, request.batch.size, None)
-    with stance("force_eager", spec.counts_in_module):
-        request.run(spec, request.snapshot, leaves, piece)
+    request.run(spec, request.snapshot, leaves, piece)
     return piece
 
 

@@ -40,8 +40,8 @@ class RankCall:
 
     def __init__(self, call: CallContext, group: RankGroupState) -> None:
         self.request, self._call, self._group = call.request, call, group
-        self._retries = RetryLoop(call)
-        self._unsized = call.request.batch.why_unsized()
+        self._retries = RetryLoop(call, on_rank=True)
+        self._unsized = call.request.batch.why_unsized() or call.request.batch.layout.packed
         self._size = (
             (group.coordinator.expected() or 1) if self._unsized else call.request.batch.size
         )
@@ -69,7 +69,9 @@ class RankCall:
                 with transaction.enter(Phase.COMPUTE):
                     pieces = executor.compute()
                 with transaction.enter(Phase.REDUCE):
-                    piece = as_one_piece(executor.reduce(pieces), pieces, schedule.spec)
+                    piece = as_one_piece(
+                        executor.reduce(pieces), pieces, request.settings.first_device
+                    )
                     record = executor.finish()
             with transaction.enter(Phase.EXCHANGE):
                 give_warnings(call, record)
@@ -127,9 +129,9 @@ class RankCall:
                 unprobed = UnprobedPass(
                     self.request, self._size, {} if self._why_unprobed() else rules
                 )
-                return direct(unprobed.forward, compiled=not unprobed.counts_in_module), unprobed
+                return direct(unprobed.forward), unprobed
             case Strategy.DIRECT:
-                return direct(partial(forward_once, spec), compiled=not spec.counts_in_module), None
+                return direct(partial(forward_once, spec)), None
             case Strategy.GRAPH:
                 return GraphExecutor(call, schedule, transaction, whole_batch=False), None
             case _:
@@ -151,19 +153,22 @@ class RankCall:
                 ) from None
             self._group.channel.expect_exchange()
             if isinstance(error, OutputMismatchError):  # its samples may be another rank's
-                raise OutputMismatchError(error.path) from None
+                raise type(error)(error.path) from None
             raise
 
     def _report(self, schedule: Schedule, local: LocalResult) -> RankReport:
         request, settings = self.request, self.request.settings
         scalars, terms, doubt = scalars_of(request, local), float(self._size), local.doubt
-        if request.scale_loss is not None and self._size and local.spec.loss_inside:
+        apart = any(rule.apart for rule in local.spec.rules.values())
+        if request.scale_loss is not None and self._size and local.spec.loss_inside and not apart:
             find_loss(local.piece.value, "loss_fn")
         counted = settings.loss_fn is None and callable(settings.loss_count)
         if counted and self._size and request.caller.grad:
             terms = request.user_count(request.batch.leaves, ()) or 0.0
         if self._unsized and settings.loss_count is None and settings.reduction != "sum":
             doubt = f"the number of samples is not known: {self._unsized} Or pass loss_count."
+        if self._group.channel.size > 1 and schedule.strategy is not Strategy.UNPROBED:
+            self._caution()
         return RankReport(
             passes=local.passes if self._size else (),
             spec=local.spec,
@@ -177,6 +182,14 @@ class RankCall:
             without_result=not self._size and local.piece.value is None,
             probed=self._call.prober.result.units,
         )
+
+    def _caution(self) -> None:
+        """The global batch is in pieces even where this rank's is not."""
+        probed = self._call.prober.result
+        for path, text in probed.cautions(self.request.goal):
+            self._call.warn(("unchecked", path), text)
+        if probed.equal is not None:
+            self._call.warn("rows", f"Each rank sees only its own samples, and {probed.equal}")
 
     def _agreed_reports(self, own: RankReport) -> list[RankReport]:
         prober, reports = self._call.prober, self._group.exchange(self.request, own)
@@ -202,7 +215,7 @@ class RankCall:
         inputs = [t for t in tensors_in(request.batch.leaves) if t.requires_grad]
         tie = partial(group.backward.tie, inputs, begin)
         counting = group.counting(request, reports)
-        weighting = LossWeighting(request, group.channel, counting, begin, tie)
+        weighting = LossWeighting(request, group.channel, counting, begin, tie, local.piece)
         if weighting.idle:
             transaction.rollback()  # its samples only stood in
         elif self._can_fuse(schedule) and not inputs and not local.piece.external:

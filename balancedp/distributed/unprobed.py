@@ -6,15 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from balancedp.batch.labels import LabelCounter, Origin
+from balancedp.batch.expression import NUMBER, Expressions
+from balancedp.batch.formula import trusted_mean
 from balancedp.batch.rules import Count, Join, Piece, Rule, Rules, for_output
 from balancedp.batch.split import Leaves
+from balancedp.batch.tracing import ScalarTracer
 from balancedp.batch.tree import Path, walk
 from balancedp.distributed.local import restorable_inputs
 from balancedp.hardware.memory import is_out_of_memory
-from balancedp.probe.result import unknown_coefficient
-from balancedp.replica.compiling import stance
-from balancedp.request.request import Goal, OutputSpec, Request
+from balancedp.probe.advice import unknown_coefficient
+from balancedp.request.request import Goal, OutputSpec, Request, read_scalars
 from balancedp.runtime.transaction import Phase, Transaction
 
 BY_SAMPLES = Rule(Join.MEAN)
@@ -26,58 +27,53 @@ class UnprobedPass:
     def __init__(self, request: Request, size: int, learnt: Rules) -> None:
         """`learnt` is what probes have shown, if there were any."""
         self._size, self._learnt = size, learnt
-        self.counts_in_module = (
-            request.goal is not Goal.LOSS and request.settings.loss_count is None
-        )
         self.spec = OutputSpec({}, False)
         self.doubt: str | None = None  # why a result's coefficient may be wrong
 
     def forward(self, request: Request, transaction: Transaction) -> Piece:
         # The module may talk to the other ranks, and a second pass here would have no partner.
         transaction.advance(Phase.EXCHANGE)
-        piece, counter = Piece(0, 0, request.batch.size, None), LabelCounter(careful=True)
+        piece, tracer = Piece(0, 0, request.batch.size, None), ScalarTracer()
         try:
-            piece.value = self._run(request, restorable_inputs(request, transaction), counter)
+            piece.value = _run(request, restorable_inputs(request, transaction), tracer)
         except Exception as error:
             if self._size or is_out_of_memory(error):
                 raise
             transaction.rollback()  # a module need not take an empty batch
             return piece
-        self.spec = OutputSpec(self._rules(request, piece, counter), request.goal is Goal.LOSS)
+        self.spec = OutputSpec(self._rules(request, piece, tracer), request.goal is Goal.LOSS)
         return piece
 
-    def _run(self, request: Request, leaves: Leaves, counter: LabelCounter) -> Any:
-        with contextlib.ExitStack() as stack:
-            if self.counts_in_module:
-                stack.enter_context(stance("force_eager"))  # the compiler cannot follow a counter
-                stack.enter_context(counter)
-            value, target = request.forward(request.snapshot.module, leaves)
-        if request.goal is not Goal.LOSS or request.settings.loss_fn is None:
-            return value
-        with counter:
-            return request.settings.loss_fn(value, *target)
-
-    def _rules(self, request: Request, piece: Piece, counter: LabelCounter) -> Rules:
+    def _rules(self, request: Request, piece: Piece, tracer: ScalarTracer) -> Rules:
         """This also fills in the counts of `piece`."""
-        rules = {}
+        rules, expressions = {}, Expressions(tracer.records)
         for path, leaf in walk(piece.value, result=True) if self._size else ():
             if not isinstance(leaf, Tensor):
                 continue
-            rule, origin = self._learnt.get(path), counter.origin(leaf)
-            scalar = _is_scalar(request, self._size, leaf)
+            rule, scalar = self._learnt.get(path), _is_scalar(request, self._size, leaf)
             if rule is None or not _is_firm(rule):
                 if not scalar and rule is None:
                     continue
-                rule = _assume(request, path, origin) if scalar else None
+                rule = _assume(request, path, expressions, leaf) if scalar else None
             if rule is None and leaf.requires_grad:
                 self.doubt = self.doubt or unknown_coefficient(path)
                 rule = BY_SAMPLES if scalar else None
             if rule is not None:
                 rules[path] = rule
-                piece.labels[path] = [labels.count for labels in origin.labels]
                 if rule.count is Count.USER:
                     piece.user_counts[path] = request.user_count(request.batch.leaves, path) or 0.0
+        read_scalars(rules, tracer, piece)
         return rules
+
+
+def _run(request: Request, leaves: Leaves, tracer: ScalarTracer) -> Any:
+    loss_fn = request.settings.loss_fn if request.goal is Goal.LOSS else None
+    with tracer if loss_fn is None else contextlib.nullcontext():
+        value, target = request.forward(request.snapshot.module, leaves)
+    if loss_fn is None:
+        return value
+    with tracer:
+        return loss_fn(value, *target)
 
 
 def _is_scalar(request: Request, size: int, tensor: Tensor) -> bool:
@@ -86,10 +82,10 @@ def _is_scalar(request: Request, size: int, tensor: Tensor) -> bool:
 
 
 def _is_firm(rule: Rule) -> bool:
-    return rule.join in (Join.ALONG, Join.SUM, Join.MEAN) and not rule.guards
+    return rule.join in (Join.ALONG, Join.SUM, Join.MEAN) and not (rule.apart or rule.unchecked)
 
 
-def _assume(request: Request, path: Path, origin: Origin) -> Rule | None:
+def _assume(request: Request, path: Path, expressions: Expressions, value: Tensor) -> Rule | None:
     settings = request.settings
     # With a loss_fn, the options describe it, and not the module's outputs.
     apply = settings.loss_fn is None or request.goal is Goal.LOSS
@@ -99,7 +95,9 @@ def _assume(request: Request, path: Path, origin: Origin) -> Rule | None:
         return Rule(Join.SUM, stated=True)
     if apply and for_output(settings.loss_count, path) is not None:
         return Rule(Join.MEAN, count=Count.USER)
-    alone = len(origin.labels) == 1 and not origin.others and not origin.curved
-    if origin.labels and origin.labels[0].mean and (alone or stated == "mean"):
-        return Rule(Join.MEAN, count=Count.LABELS)
-    return BY_SAMPLES if stated == "mean" else None
+    parts = [each for each in expressions.of(value).walk() if each.op != NUMBER]
+    means = [each for each in parts if each.op not in ("add", "mul", "div")]
+    formula = trusted_mean(expressions, value)
+    if stated == "mean" or (formula is not None and len(means) == 1):
+        return BY_SAMPLES.with_formula(formula)
+    return None

@@ -19,7 +19,7 @@ from balancedp.distributed.nodes import Factor, reweigh
 from balancedp.distributed.objects import within
 from balancedp.distributed.rank_report import RankReport, is_scalar
 from balancedp.distributed.unprobed import BY_SAMPLES
-from balancedp.probe.result import unknown_coefficient
+from balancedp.probe.advice import unknown_coefficient
 from balancedp.request.request import Goal, OutputSpec, Request
 from balancedp.runtime.gathered_loss import gathered_loss
 from balancedp.runtime.transaction import Transaction
@@ -37,6 +37,7 @@ class LossWeighting:
     reports: dict[int, RankReport]  # of the ranks whose samples count
     begin: Callable[[], None]  # called when backward reaches a result
     tie: Callable[[Tensor], Tensor]
+    own: Piece
     doubt: str | None = None
 
     @cached_property
@@ -47,9 +48,9 @@ class LossWeighting:
     def spec(self) -> OutputSpec:
         return self.reports[self.leader].spec
 
-    @property
+    @cached_property
     def rules(self) -> Rules:
-        return self.spec.rules
+        return {path: replace(rule, partial=False) for path, rule in self.spec.rules.items()}
 
     @property
     def idle(self) -> bool:
@@ -124,10 +125,12 @@ class LossWeighting:
             return within(leaf, self._rows)
         reports = self.reports.values()
         tracked = any(path in report.tracked for report in reports)
-        own_output = self.request.goal is Goal.OUTPUT
+        own_output, parts = self.request.goal is Goal.OUTPUT, leaf
+        if path in self.own.readings and self.rules.get(path, BY_SAMPLES).apart:
+            leaf = parts.sum(0)
         if not is_scalar(self.rules.get(path)) or (own_output and not tracked):
             return self._rows(leaf)
-        whole = self._scalar(path, leaf)
+        whole = self._scalar(path, parts)
         shown = leaf if own_output and not self.idle else whole
         if whole.requires_grad:
             return reweigh(whole, Factor(self.channel.size), shown, self.begin)
@@ -159,9 +162,10 @@ class LossWeighting:
             values = [torch.zeros_like(own) if value is None else value for value in values]
         try:
             return self._join_at(path, values, self.rules[path])
-        except (OutputMismatchError, KeyError):
+        except (OutputMismatchError, KeyError) as error:
             if not self.reports[self.leader].assumed:
-                raise OutputMismatchError(path) from None
+                kind = OutputMismatchError if isinstance(error, KeyError) else type(error)
+                raise kind(path) from None
         self.doubt = unknown_coefficient(path)
         return self._join_at(path, values, BY_SAMPLES)
 

@@ -1,25 +1,31 @@
 """This module runs a few samples so that only they matter, and not randomness or BatchNorm."""
 
 import contextlib
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from balancedp.batch.infer import Trial
-from balancedp.batch.labels import LabelCounter
+from balancedp.batch.dataflow import PARAMS, SAMPLES, DataflowTracer
+from balancedp.batch.graph import leaves_behind
+from balancedp.batch.roles import Kind
+from balancedp.batch.scalars import Trial
 from balancedp.batch.split import Leaves, Span
-from balancedp.batch.tree import map_tensors
+from balancedp.batch.tree import Path, map_tensors, tensors_in, walk
 from balancedp.batchnorm.interception import HeldMoments
+from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.sandbox import Sandbox
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Request
 
 _HALF_TOLERANCE = 2e-2
+_COMPARED_PARAMS, _COMPARED_ELEMENTS = 2, 1 << 16  # of each
 
 
 @dataclass(frozen=True)
@@ -55,29 +61,35 @@ class DryRun:
             self._replicas.append(replica)
         return replica
 
-    def forward(self, starts: Sequence[int], moments: HeldMoments) -> DryRunOutput:
+    def forward(
+        self, starts: Sequence[int], moments: HeldMoments, *, other_draws: bool = False
+    ) -> DryRunOutput:
         """The pass covers one unit of samples from each of `starts`."""
-        request, counter, replica = self.request, LabelCounter(careful=True), self.replica()
-        leaves = self._inputs([(start, self.unit) for start in starts])
-        with self.modes(counter, moments, grad=not self.precise):
+        request, tracer, replica = self.request, DataflowTracer(), self.replica()
+        leaves = self._inputs([(start, self.unit) for start in starts], tracer)
+        tracer.mark(replica.params, PARAMS)
+        with self.modes(tracer, moments, grad=not self.precise):
+            if other_draws:
+                random.random(), np.random.rand(), torch.rand(1), torch.rand(1, device=self.device)
             output, target = request.forward(replica.module, map_tensors(leaves, Tensor.clone))
-        size = len(starts) * self.unit
-        return DryRunOutput(
-            Trial(size, output, counter, partial(request.user_count, leaves)), target
+        count, gradient = (
+            partial(request.user_count, leaves),
+            partial(self._gradient, leaves, moments),
         )
+        return DryRunOutput(Trial(len(starts) * self.unit, output, tracer, count, gradient), target)
 
     def targets(self, spans: Sequence[Span]) -> tuple[Trial, list[Any]]:
         """This returns what loss_fn needs of these samples, without running the module."""
-        request = self.request
-        leaves = self._inputs(spans, only=None if request.settings.loss_count else "target")
+        request, tracer = self.request, DataflowTracer()
+        leaves = self._inputs(spans, tracer, None if request.settings.loss_count else "target")
         _, kwargs = request.batch.arguments(leaves)
         size = sum(size for _, size in spans)
-        trial = Trial(size, None, LabelCounter(careful=True), partial(request.user_count, leaves))
+        trial = Trial(size, None, tracer, partial(request.user_count, leaves), lambda _: None)
         return trial, [kwargs["target"]] if "target" in kwargs else []
 
     def modes(
         self,
-        counter: LabelCounter,
+        tracer: contextlib.AbstractContextManager[Any],
         moments: HeldMoments | None,
         *,
         grad: bool,
@@ -93,7 +105,7 @@ class DryRun:
             stack.callback(lambda: setattr(self, "epsilon", max(self.epsilon, monitor.epsilon)))
             if moments is not None:
                 stack.enter_context(moments.mode())
-            stack.enter_context(counter)
+            stack.enter_context(tracer)
             return stack.pop_all()
 
     def widened(self, tensor: Tensor) -> Tensor:
@@ -106,6 +118,34 @@ class DryRun:
             return _HALF_TOLERANCE
         return single if self.epsilon > torch.finfo(torch.float64).eps else 1e-9
 
-    def _inputs(self, spans: Sequence[Span], only: str | None = None) -> Leaves:
+    def _inputs(
+        self, spans: Sequence[Span], tracer: DataflowTracer, only: str | None = None
+    ) -> Leaves:
+        batch = self.request.batch
         with torch.inference_mode(False), torch.no_grad():
-            return self._sandbox.inputs(self.request.batch.select(spans, only))
+            leaves = self._sandbox.inputs(batch.select(spans, only))
+        for leaf, role in zip(leaves, batch.layout.roles, strict=True):
+            if role.kind in (Kind.CUT, Kind.ITEMS):
+                tracer.mark(tensors_in(leaf), SAMPLES)
+        return leaves
+
+    def _gradient(self, leaves: Leaves, moments: HeldMoments, path: Path) -> Tensor | None:
+        """This is part of one scalar's gradient, by the last parameters that take one.
+
+        It is None where there is none, or where a reentrant checkpoint keeps it to itself.
+        """
+        replica = self.replica()
+        with self.modes(contextlib.nullcontext(), moments, grad=True):
+            output, _ = self.request.forward(replica.module, map_tensors(leaves, Tensor.clone))
+            scalar = dict(walk(output, result=True))[path]
+            used = set(map(id, leaves_behind([scalar])))
+            last = [param for param in replica.params if id(param) in used][-_COMPARED_PARAMS:]
+            try:
+                with self.request.caller.autocast(enabled=False):
+                    grads = torch.autograd.grad(scalar.sum(), last, materialize_grads=True)
+            except (RuntimeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
+                return None
+        flats = [grad.to_dense().flatten() for grad in grads]
+        return torch.cat([flat[:: len(flat) // _COMPARED_ELEMENTS | 1].cpu() for flat in flats])

@@ -1,6 +1,5 @@
 """This module tests whether loss_fn decomposes over pieces, on outputs that are held fixed."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balancedp.batch.infer import RuleInference, Trial, close, confirm_sums, has_sums
-from balancedp.batch.rules import Join, Rule, Rules, find_loss
+from balancedp.batch.dataflow import PARAMS, SAMPLES
+from balancedp.batch.infer import RuleInference, confirm_sums, has_scalars, has_sums
+from balancedp.batch.rules import Join, Rule, Rules
+from balancedp.batch.scalars import Trial, error_of
 from balancedp.batch.split import Span
 from balancedp.batch.tree import Path, map_tensors, transform, walk
 from balancedp.probe.dry_run import DryRun, DryRunOutput
@@ -42,13 +43,13 @@ class LossProbe:
         self._dry_run, self._runs, self._outputs, self._loose = dry_run, runs, outputs, loose
         union = runs[2].trial
         self._fixed: dict[Path, Tensor] = {}
-        self._all_fixed = True
+        self._all_fixed, self._module_is_traced = True, has_scalars(outputs)
         with torch.inference_mode(False):
             for path, leaf in walk(union.value, result=True):
                 if not isinstance(leaf, Tensor):
                     continue
                 grows = path in outputs and outputs[path].join is Join.ALONG
-                if grows and not union.counter.origin(leaf).labels:
+                if grows:
                     self._fixed[path] = dry_run.widened(leaf.detach())
                 else:
                     self._all_fixed = False
@@ -134,23 +135,21 @@ class LossProbe:
         dry_run, trials = self._dry_run, []
         dry_run.epsilon = 0.0
         for case in cases:
-            replica = dry_run.replica()
-            with dry_run.modes(case.trial.counter, None, grad=True, in_loss=True):
+            replica, tracer = dry_run.replica(), case.trial.tracer
+            if not self._module_is_traced:
+                tracer.start_anew()
+            tracer.mark(fixed, SAMPLES, PARAMS)
+            tracer.mark(replica.params, PARAMS)
+            with dry_run.modes(tracer, None, grad=True, in_loss=True):
                 target = map_tensors(case.target, lambda t: dry_run.widened(t).clone())
                 value = replica.loss_fn(case.output(), *target)
-            trials.append(replace(case.trial, value=value))
+            gradient = partial(_gradient, value, fixed)
+            trials.append(replace(case.trial, value=value, gradient=gradient, cheap_gradient=True))
         tolerance = max(dry_run.tolerance(2e-5), 0 if self._all_fixed else self._loose)
         settings = dry_run.request.settings
         inference = RuleInference(trials, settings.reduction, settings.dim, tolerance)
-        inference.check_rows()
-        with contextlib.suppress(ValueError):  # it need not be a loss that can be differentiated
-            found = [find_loss(trial.value, "loss_fn") for trial in trials]
-            path, losses = found[0][0], [loss for _, loss in found]
-            coefficients = inference.piece_coefficients(path, losses)
-            tracked = [tensor for tensor in fixed if tensor.requires_grad]
-            if coefficients and not _gradients_agree(losses, coefficients, tracked, tolerance):
-                inference.rules[path] = Rule(Join.COUPLED)
-        return inference.rules
+        mixed = [p for p, apart, whole in inference.rows() if error_of(apart, whole) > tolerance]
+        return inference.rules | dict.fromkeys(mixed, Rule(Join.COUPLED))
 
 
 def _tracked(tensor: Tensor) -> Tensor:
@@ -158,21 +157,13 @@ def _tracked(tensor: Tensor) -> Tensor:
         return tensor.detach().clone().requires_grad_(tensor.is_floating_point())
 
 
-def _gradients_agree(
-    losses: Sequence[Tensor],
-    coefficients: Sequence[float],
-    outputs: Sequence[Tensor],
-    tolerance: float,
-) -> bool:
-    """Dice's value on pieces can be very near the whole's, while its gradient is not."""
-    terms = [
-        c * loss for loss, c in zip(losses, coefficients, strict=False) if c and loss.requires_grad
-    ]
-    if not outputs or not terms or not losses[2].requires_grad:
-        return True
-    split, whole = (
-        torch.autograd.grad(loss.sum(), outputs, materialize_grads=True)
-        for loss in (torch.stack(terms), losses[2])
-    )
-    pairs = zip(split, whole, strict=True)
-    return all(close(a, b, tolerance) or not b.isfinite().all() for a, b in pairs)
+def _gradient(result: Any, outputs: Sequence[Tensor], path: Path) -> Tensor | None:
+    """This is one scalar's gradient by the fixed outputs, which all three passes share."""
+    scalar, tracked = dict(walk(result, result=True))[path], [t for t in outputs if t.requires_grad]
+    if not (tracked and scalar.requires_grad):
+        return None
+    with torch.inference_mode(False), torch.enable_grad():
+        grads = torch.autograd.grad(
+            scalar.sum(), tracked, retain_graph=True, materialize_grads=True
+        )
+    return torch.cat([grad.flatten() for grad in grads])

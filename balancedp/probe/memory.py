@@ -13,7 +13,6 @@ from torch import Tensor
 
 from balancedp._torch_compat import DispatchMode, storage_id
 from balancedp.batch.graph import leaves_behind
-from balancedp.batch.labels import LabelCounter
 from balancedp.batch.rules import find_loss
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.batchnorm.interception import BatchNormMode, NormCall
@@ -35,6 +34,9 @@ class MemoryTracker(DispatchMode):
         self.levels = [0]
         self._device, self._level = device, 0
         self._alive: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def has_made(self, tensor: Tensor) -> bool:
+        return storage_id(tensor) in self._alive
 
     def close(self) -> None:
         self._alive.clear()
@@ -107,7 +109,7 @@ def _trace(
     norms = BatchNormMode(NormCall.moments) if request.synchronised else contextlib.nullcontext()
     try:
         with sandbox.watched(still=False), tracker:
-            with request.caller.autocast(), norms, LabelCounter(careful=True):
+            with request.caller.autocast(), norms:
                 value, target = request.forward(replica.module, map_tensors(leaves, Tensor.clone))
                 if loss_inside:
                     value = replica.loss_fn(value, *target)
@@ -116,7 +118,12 @@ def _trace(
             returned = sum(tensor.numel() * tensor.itemsize for tensor in results)
             roots = [tensor for tensor in results if tensor.requires_grad]
             own = {id(tensor) for tensor in (*replica.params, *tensors_in(leaves))}
-            external = any(id(leaf) not in own for leaf in leaves_behind(roots) if leaf.numel())
+            # A tensor that the pass made, such as peft's embeddings, is nobody else's either.
+            external = any(
+                id(leaf) not in own and not tracker.has_made(leaf)
+                for leaf in leaves_behind(roots)
+                if leaf.numel()
+            )
             effects.external |= external
             if loss_inside and roots:
                 with contextlib.suppress(ValueError):

@@ -6,16 +6,26 @@ It takes samples in units. A unit is `multiple_of` samples, the fewest that may 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from balancedp.batch.infer import ReductionOption, RuleInference, confirm_sums, has_sums, merge
+from balancedp.batch.infer import (
+    ReductionOption,
+    RuleInference,
+    confirm_sums,
+    has_scalars,
+    has_sums,
+    merge,
+)
+from balancedp.batch.rules import Join
 from balancedp.batch.tree import tensors_in
 from balancedp.batchnorm.interception import HeldMoments
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.dry_run import DryRun
 from balancedp.probe.loss import LossProbe
 from balancedp.probe.result import Observation
+from balancedp.probe.rows import why_rows_differ
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import BadCountError, Goal, Request
 
@@ -77,6 +87,8 @@ class OutputProbe:
                 seen = replace(
                     seen, outputs=outputs, losses=confirm_sums(seen.losses, twice.losses)
                 )
+        if not offset and len(samples) // unit > len(starts):
+            seen = self._with_neighbours(seen, samples.start, least)
         if test is not None and all(rule.settled for rule in seen.losses.values()):
             try:
                 seen = replace(
@@ -87,6 +99,16 @@ class OutputProbe:
             except Exception:
                 pass  # these outputs do not belong to these targets, which a loss may refuse
         return replace(seen, smallest=smallest)
+
+    def _with_neighbours(self, seen: Observation, start: int, least: int) -> Observation:
+        """Samples that belong together, such as the answers to one query, lie side by side."""
+        starts = [start + k * self._dry_run.unit for k in range(2 * least)]
+        near, _ = self._compare(starts[:least], starts[least:])
+        outputs, losses = (
+            rules | {path: new for path, new in news.items() if new.join is Join.COUPLED}
+            for rules, news in ((seen.outputs, near.outputs), (seen.losses, near.losses))
+        )
+        return replace(seen, outputs=outputs, losses=losses, equal=seen.equal or near.equal)
 
     def _compare(
         self, first: Sequence[int], second: Sequence[int]
@@ -102,8 +124,10 @@ class OutputProbe:
             trials = [replace(trial, user_count=lambda _: None) for trial in trials]
         # CUDA may compute float32 as TF32.
         tolerance = dry_run.tolerance(1e-3 if dry_run.device.type == "cuda" else 1e-4)
-        outputs = RuleInference(trials, reduction, settings.dim, tolerance).rules
-        seen = Observation(outputs, {}, 1, any(trial.counter.used for trial in trials))
+        inference = RuleInference(trials, reduction, settings.dim, tolerance)
+        outputs, again = inference.rules, partial(dry_run.forward, [*first, *second], moments)
+        equal = why_rows_differ(inference, tolerance, again)
+        seen = Observation(outputs, {}, 1, has_scalars(outputs), equal=equal)
         if not self._with_loss:
             return seen, None
         try:
@@ -135,7 +159,7 @@ class OutputProbe:
             ranks = {tensor.dim() for tensor in tensors_in(run.trial.value, result=True)}
             if with_loss:
                 loss_fn = dry_run.replica().loss_fn
-                with dry_run.modes(run.trial.counter, None, grad=not dry_run.precise):
+                with dry_run.modes(run.trial.tracer, None, grad=not dry_run.precise):
                     loss_fn(run.trial.value, *run.target)
         except Exception as error:
             if is_out_of_memory(error):

@@ -73,6 +73,22 @@ class Prober:
         size = len(samples) if samples else min(largest_piece, _THOROUGH)
         self.result = self._lasting = self._probe(self.result, samples, size)
 
+    def weigh_apart(self, path: Path) -> bool:
+        """From now on, each of a scalar's means has its own coefficients, if it can have."""
+        goal = self._request.goal
+        rule = self.result.spec(goal).rules[path]
+        if rule.apart or any(formula.counts for formula in rule.formulas):
+            return False
+        self.result = self._lasting = self.result.with_rule(goal, path, replace(rule, apart=True))
+        return True
+
+    def split_equally(self, why: str) -> None:
+        self.result = self._lasting = replace(self.result, equal=why)
+
+    def run_alone(self, calls: int) -> None:
+        """For this many calls, the first device runs the bare module."""
+        self.result = self._lasting = replace(self.result, alone_until=self.result.calls + calls)
+
     def gather_loss(self, why: str) -> None:
         """From now on, loss_fn runs on the gathered outputs."""
         self.result = self._lasting = replace(self.result, gather=why)

@@ -5,9 +5,11 @@ A probe's size is counted in units of `multiple_of` samples.
 
 from dataclasses import dataclass, field, replace
 
+from balancedp.batch.formula import ANYTHING, Formula, Scaling
 from balancedp.batch.infer import merge
 from balancedp.batch.rules import Join, Rule, Rules, output_name
 from balancedp.batch.tree import Path
+from balancedp.probe.advice import fails_on_a_few, unchecked, unknown_coefficient
 from balancedp.request.request import Goal, OutputSpec
 
 FULL_PROBE = 6  # units: pieces of 2 and 3, and each of them twice over
@@ -21,8 +23,9 @@ class Observation:
     outputs: Rules
     losses: Rules
     smallest: int
-    labels_in_module: bool
+    scalars_in_module: bool
     gather: str | None = None  # why loss_fn must not run on pieces
+    equal: str | None = None  # why the shards must be equal
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,11 @@ class ProbeResult:
     outputs: Rules = field(default_factory=dict)
     losses: Rules = field(default_factory=dict)
     smallest: int | None = None  # samples in a piece; None until a probe has worked
-    labels_in_module: bool = False
+    scalars_in_module: bool = False
     failure: str | None = None  # why no probe has worked
     gather: str | None = None  # why loss_fn must not run on pieces
+    equal: str | None = None  # why the shards must be equal
+    alone_until: int = 0  # the call up to which the first device has no room for a split
     calls: int = 0
     probes: int = 0
     units: int = 0  # the most that a probe has had
@@ -60,9 +65,10 @@ class ProbeResult:
             outputs=merge(self.outputs, seen.outputs),
             losses=merge(self.losses, seen.losses),
             smallest=seen.smallest,
-            labels_in_module=self.labels_in_module or seen.labels_in_module,
+            scalars_in_module=self.scalars_in_module or seen.scalars_in_module,
             failure=None,
             gather=self.gather or seen.gather,
+            equal=self.equal or seen.equal,
         )
 
     def with_those_of(self, other: "ProbeResult") -> "ProbeResult":
@@ -72,7 +78,12 @@ class ProbeResult:
             failure = None if self.smallest else self.failure or other.failure
             return replace(self, failure=failure, gather=gather)
         seen = Observation(
-            other.outputs, other.losses, other.smallest, other.labels_in_module, gather
+            other.outputs,
+            other.losses,
+            other.smallest,
+            other.scalars_in_module,
+            gather,
+            other.equal,
         )
         return replace(self.after(seen, other.units), probes=self.probes)
 
@@ -80,19 +91,30 @@ class ProbeResult:
         if self.gather is not None or self.failure is not None:
             return self.gather or "the probe failed"
         path = _unsettled(self.losses)
-        return None if path is None else f"{output_name(path)} is no mean or sum over the samples"
+        if path is None and not _unchecked(self.outputs):  # else gathering would cure nothing
+            path = next(iter(_unchecked(self.losses)), None)
+        if path is None:
+            return None
+        return f"{output_name(path)} is not seen to be a mean or a sum over the samples"
+
+    def cautions(self, goal: Goal) -> list[tuple[Path, str]]:
+        """These are the scalars that are joined with no check of each call, and what to say."""
+        found = _unchecked(self.spec(goal).rules)
+        return [(path, unchecked(path, scaling)) for path, scaling in found.items()]
+
+    def with_rule(self, goal: Goal, path: Path, rule: Rule) -> "ProbeResult":
+        spec = self.spec(goal)
+        rules = {**spec.rules, path: rule}
+        return replace(self, losses=rules) if spec.loss_inside else replace(self, outputs=rules)
 
     def spec(self, goal: Goal) -> OutputSpec:
         inside = goal is Goal.LOSS and self.why_gathered() is None
-        return OutputSpec(self.losses if inside else self.outputs, inside, self.labels_in_module)
+        return OutputSpec(self.losses if inside else self.outputs, inside, self.scalars_in_module)
 
     def doubt(self, goal: Goal) -> str | None:
         """A doubt says why the pieces' results cannot be joined into the whole batch's."""
         if self.failure is not None:
-            return (
-                f"the module fails on a few samples ({self.failure}). If it needs them in "
-                "groups, pass multiple_of; if an argument must not be cut, pass batch_dims."
-            )
+            return fails_on_a_few(self.failure)
         path = _unsettled(self.spec(goal).rules)
         return None if path is None else unknown_coefficient(path)
 
@@ -100,21 +122,25 @@ class ProbeResult:
         """Real results broke a rule twice. The pair is for this call, and for later ones."""
         spec = self.spec(goal)
         broken = spec.rules.get(path, Rule(Join.COUPLED))
-        # Rows that only seemed to be the same number for each sample can still be concatenated.
-        rules = {
-            **spec.rules,
-            path: replace(broken, rows=0) if broken.rows else Rule(Join.COUPLED),
-        }
-        now = replace(self, losses=rules) if spec.loss_inside else replace(self, outputs=rules)
+        now = self.with_rule(goal, path, _without_trust(broken))
         rare = spec.rules.get(path) == Rule(Join.ZERO) and self.exceptions < _MOST_EXCEPTIONS
         return now, replace(self, exceptions=self.exceptions + 1) if rare else now
 
 
-def unknown_coefficient(path: Path) -> str:
-    return (
-        f"{output_name(path)} is not seen to be a row for each sample, a mean or a sum. Say which "
-        'with reduction="mean" or "sum", or give a mean\'s denominator with loss_count.'
-    )
+def _without_trust(broken: Rule) -> Rule:
+    if broken.rows:  # rows that only seemed to be as many for each sample can still be concatenated
+        return replace(broken, rows=0)
+    if broken.stated and broken.formulas:
+        return Rule(broken.join, stated=True)
+    counts = broken.formulas[-1].counts if broken.formulas else ()
+    if len(counts) > 1:  # no probe could tell them apart, and the pass did count the first
+        formula = Formula("", Scaling.OPAQUE, ops=ANYTHING, counts=counts[:1])
+        return Rule(Join.MEAN, unchecked=Scaling.OPAQUE).with_formula(formula)
+    return Rule(Join.COUPLED)
+
+
+def _unchecked(rules: Rules) -> dict[Path, Scaling]:
+    return {path: rule.unchecked for path, rule in rules.items() if rule.unchecked is not None}
 
 
 def _unsettled(rules: Rules) -> Path | None:

@@ -10,11 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
+from balancedp.batch.expression import Expressions
+from balancedp.batch.formula import read
 from balancedp.batch.graph import leaves_behind
-from balancedp.batch.labels import LabelCounter
 from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
 from balancedp.batch.split import Batch, Leaves
-from balancedp.batch.tree import Path, tensors_in, walk
+from balancedp.batch.tracing import ScalarTracer
+from balancedp.batch.tree import Path, tensors_in, transform
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
@@ -37,16 +39,11 @@ class OutputSpec:
 
     rules: Rules
     loss_inside: bool
-    labels_in_module: bool = False
+    scalars_in_module: bool = False
 
     @cached_property
-    def needs_labels(self) -> bool:
-        return any(rule.needs_labels for rule in self.rules.values())
-
-    @property
-    def counts_in_module(self) -> bool:
-        """This is true where labels are counted in the module, which the compiler cannot do."""
-        return self.needs_labels and self.labels_in_module
+    def traced(self) -> bool:
+        return any(rule.formulas for rule in self.rules.values())
 
 
 @dataclass(frozen=True)
@@ -112,22 +109,36 @@ class Request:
         for path, rule in spec.rules.items():
             if rule.count is Count.USER:  # first, since forward may change its arguments
                 piece.user_counts[path] = self.user_count(leaves, path) or 0.0
-        counter, idle = LabelCounter(), contextlib.nullcontext()
+        tracer, idle = ScalarTracer(), contextlib.nullcontext()
         with self.caller.autocast(), self.ambient():
-            with counter if spec.counts_in_module else idle:
+            with tracer if spec.traced and spec.scalars_in_module else idle:
                 piece.value, target = self.forward(replica.module, leaves)
             if spec.loss_inside:
-                with counter if spec.needs_labels else idle:
-                    output = piece.value
-                    piece.value = _call_loss(replica.loss_fn, output, target, spec)
+                inner = [t.grad_fn for t in tensors_in([piece.value, target], result=True)]
+                with tracer if spec.traced else idle:
+                    piece.value = _call_loss(replica.loss_fn, piece.value, target, spec)
                 if self.scale_loss is not None:
-                    inner = [t.grad_fn for t in tensors_in([output, target], result=True)]
                     behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
                     found = {id(leaf): leaf for leaf in behind if leaf.numel()}
                     piece.external = bool(found and found.keys() - map(id, replica.params))
-        for path, leaf in walk(piece.value, result=True) if counter.used else ():
-            if isinstance(leaf, Tensor):
-                piece.labels[path] = [labels.count for labels in counter.origin(leaf).labels]
+        if spec.traced:
+            read_scalars(spec.rules, tracer, piece)
+
+
+def read_scalars(rules: Rules, tracer: ScalarTracer, piece: Piece) -> None:
+    """Each scalar that fits its rule gets a reading, and the value that goes with that."""
+    expressions = Expressions(tracer.records)
+
+    def visit(path: Path, leaf: Any) -> Any:
+        rule = rules.get(path)
+        if rule is None or not rule.formulas or not isinstance(leaf, Tensor):
+            return leaf
+        found = read(rule.formulas, leaf, expressions, tracer.mixing, piece.size, apart=rule.apart)
+        if found is not None:
+            piece.readings[path], leaf = found
+        return leaf
+
+    piece.value = transform(piece.value, visit, result=True)
 
 
 def _call_loss(loss_fn: Any, output: Any, target: list[Any], spec: OutputSpec) -> Any:

@@ -48,12 +48,9 @@ class DirectExecutor:
         schedule: Schedule,
         transaction: Transaction,
         forward: Forward = _forward,
-        *,
-        compiled: bool = True,
     ) -> None:
-        """`compiled` says whether `forward` leaves torch.compile on."""
         self._request, self._transaction, self._forward = call.request, transaction, forward
-        self._record = StepRecord(schedule, compiled=compiled)
+        self._record = StepRecord(schedule)
 
     def send(self) -> None:
         self._transaction.on_rollback(save_buffers(self._request.snapshot))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balancedp.batch.labels import nonzero
+from balancedp.batch.denominators import Amount, Denominator, nonzero, stacked, whole_divisor
 from balancedp.batch.rules import Count, Join, OutputMismatchError, Piece, find_loss
 from balancedp.batch.tree import Path, tensors_in
 from balancedp.comm.copies import send
@@ -26,8 +26,6 @@ from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import GradAccumulator, Shard
 from balancedp.runtime.transaction import Transaction
 from balancedp.scheduler.schedule import Schedule
-
-_Count = Tensor | float
 
 
 class FusedExecutor:
@@ -96,8 +94,8 @@ class FusedPasses:
         needed += [tensor.requires_grad for tensor in self.inputs]
         self.accumulator = GradAccumulator(shard.sources, needed, len(shard.params))
         self._shard = shard.with_sources(self.accumulator.leaves)
-        self.counts: list[_Count] = []
-        self.guess: _Count | None = None
+        self.counts: list[Denominator] = []
+        self.guess: Amount | None = None
         self.differentiable = False
 
     def run(self) -> list[Piece]:
@@ -135,12 +133,12 @@ class FusedPasses:
         self._accept(count, accept)
         return piece, replica, loss
 
-    def _accept(self, count: _Count | None, accept: Callable[[], None]) -> None:
+    def _accept(self, count: Denominator | None, accept: Callable[[], None]) -> None:
         if count is not None:
             self.counts.append(count)
         accept()
 
-    def _weighted_loss(self, piece: Piece) -> tuple[Tensor | None, _Count | None]:
+    def _weighted_loss(self, piece: Piece) -> tuple[Tensor | None, Denominator | None]:
         """The loss is None if it adds no gradient, and the count if the total is known."""
         if piece.external:  # a critic that has just joined in, say
             self.step.report.effects = SideEffects(external=True)
@@ -151,26 +149,24 @@ class FusedPasses:
         adds = loss.requires_grad and (isinstance(coefficient, Tensor) or coefficient)
         return loss * coefficient if adds else None, count
 
-    def _coefficient(self, piece: Piece, path: Path) -> tuple[Tensor | float, _Count | None]:
+    def _coefficient(self, piece: Piece, path: Path) -> tuple[Tensor | float, Denominator | None]:
         schedule, total = self.step.schedule, self._request.batch.size
         rule = schedule.spec.rules.get(path)
         if rule is None or not rule.settled:
             return 1 / len(schedule.device_indices), None  # the plain mean of stock's vector
+        if rule.formulas and path not in piece.readings:
+            raise OutputMismatchError(path, piece)
         if rule.join is Join.SUM:
             return 1.0, None
         if rule.count is Count.SAMPLES:
             return piece.size / total, None
-        count: _Count
         if rule.count is Count.USER:
-            count = piece.user_counts[path]
-        elif piece.labels.get(path):
-            count = piece.labels[path][0]
+            count = Denominator.of(piece.user_counts[path])
         else:
-            raise OutputMismatchError(path)
+            count = piece.readings[path].denominators[0]
         if self.guess is None:
-            usual = nonzero(count, piece.size) if isinstance(count, Tensor) else count or piece.size
-            self.guess = usual * (total / piece.size)
-        return count / self.guess, count
+            self.guess = nonzero(count.terms, piece.size) * (total / piece.size)
+        return count.divisor / self.guess, count
 
 
 def loss_scale(request: Request) -> Tensor:
@@ -182,18 +178,18 @@ def loss_scale(request: Request) -> Tensor:
     return request.scale_loss(one).detach()
 
 
-def corrections(devices: Sequence[FusedPasses], first_device: torch.device) -> Coefficients:
-    """Each device's coefficient is its guess of the total count, over the true total."""
+def corrections(
+    devices: Sequence[FusedPasses], first_device: torch.device, *, partial: bool = False
+) -> Coefficients:
+    """Each device's coefficient is its guess of the whole batch's divisor, over the true one."""
     guesses = [each.guess for each in devices if each.guess is not None]
     if not guesses:
         return [1.0] * len(devices)
-    if not isinstance(guesses[0], Tensor):
-        total = sum(float(count) for each in devices for count in each.counts)
-        return [float(guess) / (total or 1.0) for guess in guesses]
-    columns: list[Any] = [[each.guess, *each.counts] for each in devices]
-    rows = [send(torch.stack(column), first_device) for column in columns]
-    labels = torch.cat([row[1:] for row in rows]).sum()
-    return torch.stack([row[0] for row in rows]) / nonzero(labels)
+    counts = [count for each in devices for count in each.counts]
+    total = nonzero(whole_divisor(counts, first_device, partial=partial))
+    if isinstance(total, Tensor):
+        return stacked(guesses, first_device, total.dtype) / total
+    return [float(guess) / total for guess in guesses]
 
 
 def _times(grad: Tensor, factor: Tensor | float) -> Tensor:

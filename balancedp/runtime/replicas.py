@@ -58,9 +58,9 @@ class ReplicaSet:
             call.throughput.link_rate,
         )
         self._reports = {k: WorkerReport() for k in indices}
-        # The compiler cannot follow the modes that count labels and synchronise BatchNorm.
+        # The compiler cannot follow the mode that synchronises BatchNorm.
         self._compiled = bool(request.snapshot.compiled) and not (
-            schedule.recomputed or schedule.spec.counts_in_module or request.synchronised
+            schedule.recomputed or request.synchronised
         )
 
     def send(self) -> list[Shard]:

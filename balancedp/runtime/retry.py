@@ -1,13 +1,18 @@
 """This module runs a step again after a failure that has a remedy."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from balancedp.batch.rules import OutputMismatchError
+import torch
+
+from balancedp.batch.rules import DisproportionError, OutputMismatchError
 from balancedp.batch.tree import Path
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.pieces import cut_shard
+from balancedp.probe.advice import fails_on_pieces
+from balancedp.probe.outputs import describe
 from balancedp.request.request import LossDeviceError
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.transaction import Phase, Transaction
@@ -15,6 +20,8 @@ from balancedp.scheduler.budget import DeviceBudget, nothing_fits_beside
 from balancedp.scheduler.schedule import Strategy
 
 T = TypeVar("T")
+_ALONE_CALLS = 64  # before a split is tried again
+_SIZES = re.compile(r"shape|size|dimension|divisible|multiple of|\beven|unpack", re.IGNORECASE)
 _Shrinking = tuple[int, int, DeviceBudget]  # a device, and the size that is taken to have failed
 
 
@@ -25,21 +32,48 @@ class ReplanError(Exception):
 class RetryLoop:
     """A retry loop sees one call through, in as many attempts as that takes."""
 
-    def __init__(self, call: CallContext) -> None:
-        self._call = call
+    def __init__(self, call: CallContext, *, on_rank: bool = False) -> None:
+        self._call, self._on_rank = call, on_rank
+        self._phase = Phase.SPLIT  # in which the latest attempt failed
         self.shortages = 0  # times that memory ran out outside the workers' passes
         self._suspects: list[_Shrinking] | None = None
 
     def run(self, step: Callable[[CallContext, Transaction], T]) -> T:
+        """If nothing fits in replicas, the last attempt is the bare module's."""
+        try:
+            return self._attempts(step)
+        except torch.OutOfMemoryError as error:
+            if not self._may_run_bare():
+                raise
+            explanation = str(error)
+        self._call.memory.forget_failures()
+        self._call.prober.run_alone(_ALONE_CALLS)
+        try:
+            return step(self._call, Transaction())
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        raise torch.OutOfMemoryError(explanation)
+
+    def _attempts(self, step: Callable[[CallContext, Transaction], T]) -> T:
         while True:
             transaction = Transaction()
             try:
                 return step(self._call, transaction)
             except Exception as error:
+                self._phase = transaction.phase
                 remedy = self._remedy(error, transaction.phase)
                 if remedy is None:
+                    self._explain(error)
                     raise
             remedy()  # only here, past the handler, are the failed attempt's tensors free
+
+    def _may_run_bare(self) -> bool:
+        return (
+            not self._on_rank
+            and self._phase is not Phase.COMMIT
+            and self._call.scheduler.can_run_bare()
+        )
 
     def _remedy(self, error: Exception, phase: Phase) -> Callable[[], None] | None:
         if phase in (Phase.SPLIT, Phase.COMMIT):
@@ -47,21 +81,37 @@ class RetryLoop:
         if isinstance(error, ReplanError):
             return lambda: None
         if isinstance(error, OutputMismatchError):
-            return partial(self._reconsider, error.path, error.samples)
+            disproportion = isinstance(error, DisproportionError)
+            return partial(self._reconsider, error.path, error.samples, disproportion)
         if phase is Phase.EXCHANGE:  # all ranks raise the two above together, and no other
             return None
+        prober, scheduler = self._call.prober, self._call.scheduler
         if is_out_of_memory(error):  # in a copy, the join, the reduction or one shared backward
-            return self.make_room
+            strategy = scheduler.latest.strategy
+            scheduler.bare_failed |= strategy in (Strategy.DIRECT, Strategy.ALONE)
+            return partial(prober.run_alone, 0) if strategy is Strategy.ALONE else self.make_room
         if isinstance(error, LossDeviceError):
-            why = "it uses a tensor that is on one device only"
-            return partial(self._call.prober.gather_loss, why)
+            return partial(prober.gather_loss, "it uses a tensor that is on one device only")
+        if phase is Phase.COMPUTE and _is_about_sizes(error) and scheduler.can_split_equally():
+            return partial(prober.split_equally, fails_on_pieces(describe(error)))
         return None
 
-    def _reconsider(self, path: Path, samples: range | None) -> None:
+    def _explain(self, error: Exception) -> None:
+        """A doubt is warned of only after the passes, and may be why they failed."""
+        if self._phase not in (Phase.COMPUTE, Phase.REDUCE) or isinstance(error, Warning):
+            return
         schedule = self._call.scheduler.latest
-        if schedule.strategy is not Strategy.UNPROBED:
-            largest = max(max(pieces, default=0) for pieces in schedule.plan.micro_batches)
-            self._call.prober.reconsider(path, samples, largest)
+        if note := dict(schedule.warnings).get("doubt"):
+            error.add_note(note)
+        elif _is_about_sizes(error) and sum(map(len, schedule.plan.micro_batches)) > 1:
+            error.add_note(f"It may be that {fails_on_pieces(str(schedule.plan.micro_batches))}")
+
+    def _reconsider(self, path: Path, samples: range | None, disproportion: bool) -> None:
+        schedule, prober = self._call.scheduler.latest, self._call.prober
+        if schedule.strategy is Strategy.UNPROBED or (disproportion and prober.weigh_apart(path)):
+            return
+        largest = max(max(pieces, default=0) for pieces in schedule.plan.micro_batches)
+        prober.reconsider(path, samples, largest)
 
     def make_room(self) -> None:
         """This looks at the memory again, and from the second time halves the largest pieces."""
@@ -92,3 +142,11 @@ class RetryLoop:
         elif self._suspects:
             self._call.memory.forgive(self._call.request, self._suspects.pop(0)[0])
         return self._suspects[:1]
+
+
+def _is_about_sizes(error: Exception) -> bool:
+    """Any other error would only be raised a second time, and later."""
+    kinds = RuntimeError | ValueError | IndexError
+    return isinstance(error, AssertionError) or (
+        isinstance(error, kinds) and _SIZES.search(str(error)) is not None
+    )

@@ -11,6 +11,7 @@ from typing import Any
 
 from balancedp.planning.pieces import cut_shard
 from balancedp.request.request import Goal
+from balancedp.runtime.alone import AloneExecutor
 from balancedp.runtime.backward import shared_backward
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.direct import DirectExecutor
@@ -23,6 +24,7 @@ from balancedp.scheduler.schedule import Schedule, Strategy
 
 _EXECUTORS: dict[Strategy, Callable[[CallContext, Schedule, Transaction], Executor]] = {
     Strategy.DIRECT: DirectExecutor,
+    Strategy.ALONE: AloneExecutor,
     Strategy.GRAPH: GraphExecutor,
     Strategy.GRAPH_THEN_BACKWARD: GraphExecutor,
     Strategy.FUSED: FusedExecutor,
@@ -65,8 +67,7 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
         call.warn(
             "compiled",
             "The module runs without torch.compile in calls that recompute micro-batches "
-            "(use forward_backward), that count the labels of a loss inside the module (move "
-            "it to loss_fn, or pass loss_count) or that synchronise BatchNorm.",
+            "(use forward_backward) or that synchronise BatchNorm.",
         )
     if not request.snapshot.batch_norm:
         return

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from balancedp.comm.buckets import BUCKET_BYTES
 from balancedp.comm.link_rate import LinkRate
+from balancedp.comm.tensor_list import bytes_of
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.memory import format_bytes, free_memory
 from balancedp.planning.footprint import UNLIMITED, Footprint
@@ -95,6 +97,23 @@ def room_for_early_gradients(
         slack[k] = budget.room - need[k] - grads
     # They arrive as the first device's activations go, so its peak should rise by little.
     return min(min(slack.values()) / 2, max(grads, need[0] / 2)) / senders
+
+
+def has_room_to_reduce(request: Request, first: DeviceBudget) -> bool:
+    """A plain call's backward cannot be retried, and holds the first device's gradients twice."""
+    if request.scale_loss is not None or not request.caller.grad:
+        return True
+    grads = request.snapshot.params.part(request.snapshot.params.trainable).nbytes
+    staging = min(grads, 2 * BUCKET_BYTES) * (len(request.settings.devices) - 1) / 2
+    return 2 * grads + staging <= first.free - first.fixed
+
+
+def fits_bare(request: Request, first: DeviceBudget) -> bool:
+    """The bare module adds to the gradients that are there, so those need no room of their own."""
+    if first.footprint is None or first.footprint.rough:
+        return True
+    held = bytes_of([p for p in request.snapshot.params if p.is_leaf and p.grad is not None])
+    return first.footprint.need(request.batch.size) - held <= first.free
 
 
 def nothing_fits(

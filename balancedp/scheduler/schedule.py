@@ -15,6 +15,8 @@ class Strategy(enum.Enum):
 
     # The module itself takes the whole batch, on the calling thread.
     DIRECT = enum.auto()
+    # So it does where the first device has no room for more, with backward if that is asked for.
+    ALONE = enum.auto()
     # Replicas run forward, and their joined result is part of an ordinary autograd graph.
     GRAPH = enum.auto()
     # forward_backward runs GRAPH, and then one backward pass over all devices.
@@ -58,12 +60,16 @@ def gathers_loss(request: Request, schedule: Schedule) -> bool:
 def can_fuse(request: Request, schedule: Schedule, effects: SideEffects) -> bool:
     """This is true where each piece's backward pass needs no other piece, and can be retried."""
     coupled = request.synchronised and len(schedule.device_indices) > 1
+    # No worker can guess the ratio of two denominators, as it can guess one.
+    coupled |= any(rule.apart for rule in schedule.spec.rules.values())
     shared = coupled or gathers_loss(request, schedule) or effects.external
     return request.scale_loss is not None and not shared
 
 
 def with_strategy(request: Request, schedule: Schedule, effects: SideEffects) -> Schedule:
     """This chooses the strategy for one process."""
+    if schedule.strategy is Strategy.ALONE:
+        return schedule
     if request.scale_loss is None:
         # A loss module on another device needs a replica.
         placed = request.settings.in_place or _is_on_first_device(request)
@@ -80,6 +86,8 @@ def with_rank_strategy(request: Request, schedule: Schedule, effects: SideEffect
     """This chooses the strategy for a rank, whose result always has a graph for DDP to follow."""
     if schedule.as_stock:  # the ranks warn of that together
         return replace(schedule, strategy=Strategy.UNPROBED, warnings=())
+    rules = {path: replace(rule, partial=True) for path, rule in schedule.spec.rules.items()}
+    schedule = replace(schedule, spec=replace(schedule.spec, rules=rules))
     placed = _is_on_first_device(request)
     if placed and len(schedule.plan.micro_batches[0]) == 1:
         return replace(schedule, strategy=Strategy.DIRECT)

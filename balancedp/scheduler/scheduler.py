@@ -15,9 +15,9 @@ from balancedp.probe.prober import Prober
 from balancedp.probe.result import ProbeResult
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec, Request
-from balancedp.scheduler.budget import DeviceBudget, nothing_fits
+from balancedp.scheduler.budget import DeviceBudget, fits_bare, has_room_to_reduce, nothing_fits
 from balancedp.scheduler.memory import MemoryPlanner
-from balancedp.scheduler.schedule import Schedule, with_rank_strategy, with_strategy
+from balancedp.scheduler.schedule import Schedule, Strategy, with_rank_strategy, with_strategy
 from balancedp.scheduler.throughput import ThroughputTracker
 
 _AS_STOCK = "This call is split equally, as nn.DataParallel splits it, because"
@@ -39,11 +39,16 @@ class Scheduler:
         self._request, self._prober, self._effects = request, prober, effects
         self._memory, self._throughput = memory, throughput
         self._settings, self._size = request.settings, request.batch.size
+        self.bare_failed = False  # in this call, for want of memory
+        self._short_calls: int | None = None
         self._whole = OutputSpec({}, request.goal is Goal.LOSS)
 
     def for_process(self) -> Schedule:
         """This schedules a step of `BalancedDataParallel`."""
-        schedule = self._without_probe() or self._with_probe(self._prober.current())
+        schedule = (
+            self._bare() if self._prober.result.calls < self._prober.result.alone_until else None
+        )
+        schedule = schedule or self._without_probe() or self._with_probe(self._prober.current())
         self.latest = with_strategy(self._request, schedule, self._effects)
         return self.latest
 
@@ -57,6 +62,38 @@ class Scheduler:
             schedule = self._with_probe(self._prober.result)
         self.latest = with_rank_strategy(self._request, schedule, self._effects)
         return self.latest
+
+    def can_run_bare(self) -> bool:
+        """This is true if the options let the first device take the whole batch in one pass."""
+        settings, snapshot = self._settings, self._request.snapshot
+        limited = (settings.max_micro_batch[0] or self._size) < self._size
+        excluded = settings.reserve_memory[0] or (settings.shares and not settings.shares[0])
+        return not (limited or excluded or self.bare_failed) and snapshot.devices <= {
+            settings.first_device
+        }
+
+    def can_split_equally(self) -> bool:
+        """This is true if stock's shards would differ from the latest ones."""
+        sizes = equal_split(self._size, len(self._settings.devices), self._settings.multiple_of)
+        settled = self.latest.as_stock or self._prober.result.equal
+        return self.latest.plan.sizes != sizes and not settled
+
+    def _bare(self) -> Schedule | None:
+        if not self.can_run_bare():
+            return None
+        self._prober.current()
+        first, count = self._settings.first_device, len(self._settings.devices)
+        reason = f"{first} has no room for the other devices' gradients beside its own"
+        text = (
+            f"The first device takes the whole batch, because {reason}. Put the device with the "
+            "most memory first in device_ids, or free some of its memory."
+        )
+        plan = Plan(((self._size,), *[()] * (count - 1)))
+        budgets = self._memory.budgets(self._request, None, Granularity(), measured=False)
+        warnings = (("crowded", text),) * (count > 1)
+        return Schedule(
+            plan, self._whole, budgets, reason, True, reason, None, warnings, Strategy.ALONE
+        )
 
     def _without_probe(self) -> Schedule | None:
         """This serves calls that the arguments alone settle, and batches that need no splitting."""
@@ -73,6 +110,12 @@ class Scheduler:
             return self._as_stock((1,) * count, f'{why}samples in batch_dims={{...: "items"}}.')
         if not self._size or request.snapshot.lazy:
             return self._alone("there is nothing to split")
+        if batch.layout.packed is not None:
+            warning = (
+                "packed",
+                f"The first device takes the whole batch, because {batch.layout.packed}",
+            )
+            return replace(self._alone(batch.layout.packed), warnings=(warning,) * (count > 1))
         if batch.layout.doubt is not None:
             return self._as_stock(equal_split(self._size, count), batch.layout.doubt)
         if count > 1:
@@ -95,15 +138,21 @@ class Scheduler:
             warning = f"The first device takes the whole batch, because {doubt}"
             return replace(self._alone(doubt), warnings=(("doubt", warning),) * (self._size > 1))
         if doubt is not None:
-            sizes = equal_split(self._size, count, settings.multiple_of)
-            if any(0 < size < granularity.smallest for size in sizes):
-                sizes = proportional_split([1] * count, self._size, granularity)
-            return self._as_stock(sizes, doubt, spec)
+            return self._as_stock(self._equal_sizes(granularity), doubt, spec)
         self._check_caps(granularity)
         budgets = self._budgets(spec, granularity)
         serving, warnings = self._serving(budgets)
+        if count > 1 and not has_room_to_reduce(request, budgets[0]):
+            if fits_bare(request, budgets[0]) and (bare := self._bare()):
+                return bare
+            serving = (
+                tuple(filter(None, serving)) or serving
+            )  # it needs half as much with no samples
         warnings += self._idle_keys(probed)
         sizes, reason, balanced = self._sizes(serving, granularity, spec)
+        if probed.equal is not None and len(serving) == count > 1:
+            sizes, reason, balanced = self._equal_sizes(granularity), probed.equal, None
+        warnings += self._too_few_samples(serving, granularity)
         if request.goal is Goal.LOSS and not spec.loss_inside:
             reason += f"; loss_fn runs on the gathered outputs, since {probed.why_gathered()}"
 
@@ -123,7 +172,38 @@ class Scheduler:
                 caps = [budget.one_pass if k in serving else 0 for k, budget in enumerate(budgets)]
                 sizes = fit_in_one_pass(sizes, caps, granularity)
             plan = self._in_one_pass(sizes, budgets, whole_shards)
+        if sum(map(len, plan.micro_batches)) > 1:
+            warnings += tuple((("unchecked", p), text) for p, text in probed.cautions(request.goal))
+            if probed.equal is not None:
+                lead = _AS_STOCK if count > 1 else "Micro-batches change this call, because"
+                warnings += (("doubt", f"{lead} {probed.equal}"),)
         return Schedule(plan, spec, budgets, reason, False, whole_shards, balanced, warnings)
+
+    def _equal_sizes(self, granularity: Granularity) -> Sizes:
+        count = len(self._settings.devices)
+        sizes = equal_split(self._size, count, self._settings.multiple_of)
+        if any(0 < size < granularity.smallest for size in sizes):
+            return proportional_split([1] * count, self._size, granularity)
+        return sizes
+
+    def _too_few_samples(
+        self, serving: Sizes, granularity: Granularity
+    ) -> tuple[tuple[Hashable, str], ...]:
+        """One short batch, as at the end of an epoch, is nothing to speak of."""
+        shares = self._settings.shares
+        wanted = sum(shares is None or shares[k] > 0 for k in serving)
+        needed = wanted * granularity.least
+        short = wanted > 1 and self._size < needed and self._request.caller.grad
+        if self._short_calls is None:  # a retry asks again
+            self._short_calls = self._throughput.count_short_calls(short=short)
+        if self._short_calls < 2 or not short:
+            return ()
+        fix = ", or lower multiple_of" if granularity.step > 1 else ""
+        text = (
+            f"Some devices sit idle, because a batch of {self._size} is too small for {wanted} "
+            f"devices. Pass at least {needed} samples{fix}."
+        )
+        return (("too few samples", text),)
 
     def _without_futile_recomputes(
         self, sizes: Sizes, serving: Sizes, budgets: list[DeviceBudget], granularity: Granularity

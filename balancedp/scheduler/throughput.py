@@ -24,6 +24,12 @@ class ThroughputTracker:
         self._latest: Balancer | None = None  # to have timed every device
         self._balancers: dict[tuple[Hashable, Sizes], Balancer] = {}
         self._pending: deque[tuple[Balancer, Sizes, StepTimer]] = deque()
+        self._short_calls = 0
+
+    def count_short_calls(self, *, short: bool) -> int:
+        """The result is how many calls in a row, with this one, had too few samples to go round."""
+        self._short_calls = (self._short_calls + 1) * short
+        return self._short_calls
 
     def balancer(self, kind: Hashable, serving: Sizes) -> Balancer:
         """`serving` are positions in the device list."""

@@ -1,0 +1,76 @@
+"""This module follows a probe's tensors, to see what each of its scalars depends on."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from balancedp._torch_compat import has_storage
+from balancedp.batch.ops import ALONG_A_DIMENSION, ARITHMETIC, dimensions, identify
+from balancedp.batch.tracing import ScalarTracer
+
+SAMPLES, PARAMS = "samples", "params"
+# Besides those two, a source may be a position in `DataflowTracer.suspects`.
+Sources = frozenset[Hashable]
+_ONLY_FIRST = frozenset({"copy", "expand_as", "reshape_as"})  # the others lend a shape or a type
+
+
+class DataflowTracer(ScalarTracer):
+    """This tracer also knows each tensor's sources. It is too slow for a real pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Ops that may mix samples, with the lengths that they ran along. A scalar that was spread
+        # over a tensor has none.
+        self.suspects: list[tuple[str, tuple[int, ...]]] = []
+        self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Sources]()
+        self._recorded: dict[int, Sources] = {}  # by a record's id, as of that moment
+
+    def mark(self, tensors: Iterable[Tensor], *sources: str) -> None:
+        for tensor in filter(has_storage, tensors):
+            self._sources[tensor.untyped_storage()] = self.sources(tensor).union(sources)
+
+    def sources(self, tensor: Tensor) -> Sources:
+        if not has_storage(tensor):
+            return frozenset({SAMPLES})
+        return self._sources.get(tensor.untyped_storage(), frozenset())
+
+    def sources_of_record(self, record: object) -> Sources:
+        return self._recorded[id(record)]
+
+    def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, in_place, _ = identify(func)
+        inputs = _tensors([*args, *kwargs.values()])
+        used = [] if op == "fresh" else inputs[:1] if op in _ONLY_FIRST else inputs
+        found = frozenset[Hashable]().union(*map(self.sources, used))
+        records, mixing = len(self.records), len(self.mixing)
+        scalars = [t for t in inputs if op in ARITHMETIC and self._has(t)]
+        result = super()._run(func, args, kwargs)
+        if op in ALONG_A_DIMENSION and SAMPLES in found and (dims := dimensions(op, args, kwargs)):
+            found |= {len(self.suspects)}
+            self.suspects.append((op, tuple(args[0].shape[dim] for dim in dims)))
+        elif len(self.mixing) > mixing and any(SAMPLES in self.sources(t) for t in scalars):
+            found |= {len(self.suspects)}
+            self.suspects.append((op, ()))
+        given = {id(t.untyped_storage()) for t in inputs if has_storage(t)}
+        written = args[0] if in_place else result
+        for tensor in filter(has_storage, _tensors([written]) if found else ()):
+            storage = tensor.untyped_storage()
+            if in_place or "out" in kwargs or id(storage) not in given:
+                self._sources[storage] = found | self.sources(tensor)
+        self._recorded.update({id(record): found for record in self.records[records:]})
+        return result
+
+    def start_anew(self) -> None:
+        """This drops the records, and keeps the sources."""
+        self.records, self.mixing, self._ids, self._indexed = [], [], set(), 0
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        items = value if isinstance(value, list | tuple) else [value]
+        found += [item for item in items if isinstance(item, Tensor)]
+    return found

@@ -1,0 +1,180 @@
+"""This module records how a pass makes its scalars: the reductions, and what is done with them.
+
+torch.compile traces through the recorder, which makes the recorded tensors outputs of its graph.
+So the code here keeps to what the compiler can follow.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from balancedp._torch_compat import compiled_only_inline, legacy_reduction
+from balancedp.batch.ops import (
+    ALONG_A_DIMENSION,
+    ARITHMETIC,
+    LABEL_LOSSES,
+    ROW_LOSSES,
+    SUMS,
+    dimensions,
+    identify,
+)
+
+READ_ZERO = "a count of 0"  # Python may go on to replace it
+
+
+class Reduction(NamedTuple):
+    """A reduction makes a scalar of `size` elements.
+
+    A mean divides by `divisor`: a number, a tensor to sum, or labels with the index to ignore and
+    the class weights.
+    """
+
+    op: str  # "sum", "mean", or the name of any other function
+    size: int
+    divisor: Any
+    result: Tensor
+    grad_enabled: bool
+
+
+class ScalarOp(NamedTuple):
+    """A scalar op takes at least one operand that comes from a reduction."""
+
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    before: Tensor | None  # a copy of the first operand, if the op overwrites that
+    result: Tensor
+    grad_enabled: bool
+
+
+class ScalarTracer(TorchFunctionMode):
+    """A tracer records one pass. It changes no value, and never makes the host wait."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[Reduction | ScalarOp] = []
+        self.mixing: list[str] = []  # what may have made samples depend on each other
+        self._ids: set[int] = set()
+        self._indexed = 0
+
+    @compiled_only_inline
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, in_place, parameters = identify(func)
+        operands = args[0] if op == "stack" and args else args
+        for each in operands:
+            if isinstance(each, Tensor) and each.dim() <= 1 and self._has(each):
+                return self._scalar_op(func, op, args, kwargs, in_place)
+        named = {"reduction": "mean", **dict(zip(parameters, args)), **kwargs} if parameters else {}  # noqa: B905
+        if op in LABEL_LOSSES and named and args:
+            args = _with_finite_gradient(op, args, named)
+        result = func(*args, **kwargs)
+        if op in ALONG_A_DIMENSION and 0 in dimensions(op, args, kwargs):
+            self.mixing.append(op)
+        if isinstance(result, Tensor) and result.dim() == 0 and result.dtype != torch.bool:
+            first = args[0] if args else kwargs.get("input")
+            if isinstance(first, Tensor) and first.dim() and op != "fresh":
+                kind, divisor = _describe(op, first, named)
+                self.records.append(
+                    Reduction(kind, first.numel(), divisor, result, torch.is_grad_enabled())
+                )
+        return result
+
+    def _has(self, tensor: Tensor) -> bool:
+        if torch.compiler.is_compiling():
+            return any(record.result is tensor for record in self.records)
+        if self._indexed < len(self.records):
+            self._ids.update(id(record.result) for record in self.records[self._indexed :])
+            self._indexed = len(self.records)
+        return id(tensor) in self._ids
+
+    def _scalar_op(
+        self,
+        func: Callable[..., Any],
+        op: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        in_place: bool,
+    ) -> Any:
+        others = [each for each in args if isinstance(each, Tensor) and not self._has(each)]
+        # A loss may start as torch.zeros(1).
+        if any(each.numel() != 1 if op == "add" else each.dim() for each in others):
+            if op in ARITHMETIC:
+                self.mixing.append(op)
+            return func(*args, **kwargs)
+        before = args[0].clone() if in_place else None
+        result: Any
+        if op == "div" and not (in_place or kwargs) and torch.compiler.is_compiling():
+            result = _divided(*args)
+        else:
+            result = func(*args, **kwargs)
+        if not torch.compiler.is_compiling() and isinstance(result, int | float) and result == 0:
+            self.mixing += [READ_ZERO] * (op in ("item", "copy"))
+        made = args[0] if in_place else result
+        if isinstance(made, Tensor) and made.dim() <= 1 and op != "fresh":
+            operands = tuple(args[0]) if op == "stack" else args
+            self.records.append(
+                ScalarOp(op, operands, kwargs, before, made, torch.is_grad_enabled())
+            )
+        return result
+
+
+def _describe(op: str, first: Tensor, named: dict[str, Any]) -> tuple[str, Any]:
+    """The result is a `Reduction`'s op and divisor. `named` has the arguments of a loss."""
+    reduction, weight = named.get("reduction"), named.get("weight")
+    if named.get("size_average") is not None or named.get("reduce") is not None:
+        reduction = legacy_reduction(named.get("size_average"), named.get("reduce"))
+    if op in SUMS or reduction == "sum":
+        return "sum", None
+    if op == "nanmean":
+        return "mean", ~first.isnan()
+    if op != "mean" and reduction not in ("mean", "batchmean"):
+        return op, None
+    if op in LABEL_LOSSES:
+        target = named["target"]
+        if target.is_floating_point():  # probabilities are never ignored
+            return "mean", target.numel() // target.shape[min(1, target.dim() - 1)]
+        ignored = named.get("ignore_index")
+        return "mean", (target, -100 if ignored is None else ignored, weight)
+    if op in ("mse_loss", "l1_loss") and weight is not None:
+        return "mean", weight
+    if reduction == "batchmean" or op in ROW_LOSSES:
+        return "mean", first.shape[0]
+    return "mean", first.shape[1] if op == "ctc_loss" and first.dim() == 3 else first.numel()
+
+
+def _divided(numerator: Any, divisor: Any) -> Tensor:
+    """A compiled backward would turn an empty piece's 0 / 0 into NaN, even with nothing to add."""
+    quotient: Tensor = numerator / divisor
+    if not isinstance(divisor, Tensor):
+        return quotient
+    empty = divisor == 0
+    return torch.where(empty, quotient.detach(), numerator / divisor.masked_fill(empty, 1))
+
+
+def _with_finite_gradient(op: str, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    """Labels that are not ignored but weigh nothing would get a gradient of 0 / 0."""
+    if named.get("weight") is None or not (args[0].requires_grad and torch.is_grad_enabled()):
+        return args
+    divisor = _describe(op, args[0], named)[1]
+    if not isinstance(divisor, tuple):
+        return args
+    empty, scores = count_labels(*divisor) == 0, args[0].view_as(args[0])
+    scores.register_hook(lambda grad: grad.masked_fill(empty, 0))
+    return scores, *args[1:]
+
+
+def count_labels(target: Tensor, ignored: int, weight: Tensor | None) -> Tensor:
+    kept = target != ignored
+    return (kept if weight is None else weight.detach()[target.long() * kept] * kept).sum()
