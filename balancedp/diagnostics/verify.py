@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from balancedp.diagnostics.comparison import Verdict, compare, held_still
-from balancedp.hardware.memory import is_out_of_memory
+from balancedp.hardware.memory import is_out_of_memory, release_cache
+from balancedp.hardware.precision import full_precision
 from balancedp.planning.plan import Granularity, Plan
 from balancedp.probe.cache import ProbeCacheEntry
 from balancedp.probe.prober import Prober
@@ -34,10 +35,12 @@ def verify(
         size = min(request.batch.size, max(2 * step, most))
         while True:
             try:
-                return compare(request, size, run_split)
+                with full_precision():
+                    return compare(request, size, run_split)
             except Exception as error:
                 if not is_out_of_memory(error) or size <= 2 * step or request.batch.layout.doubt:
                     raise
+            release_cache(runtime.settings.first_device)
             size = max(2 * step, size // 2 // step * step)
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from balancedp.hardware.devices import CPU, properties_of
-from balancedp.hardware.memory import is_out_of_memory
+from balancedp.hardware.memory import is_out_of_memory, release_cache
 
 _verdicts: dict[tuple[torch.device, torch.dtype | None], str | None] = {}
 
@@ -20,6 +20,7 @@ def why_unfit(device: torch.device, dtype: torch.dtype | None = None) -> str | N
         try:
             _verdicts[key] = None if device == CPU else try_kernel(device, dtype)
         except torch.OutOfMemoryError:
+            release_cache(device)
             return None  # that may pass, so it is the memory budget's business
     return _verdicts[key]
 

@@ -11,6 +11,7 @@ from balancedp.hardware.devices import CPU, driver_free_memory
 _OUT_OF_MEMORY = re.compile(
     r"((CUDA|HIP|driver) error|Triton Error \[\w+\]): out of memory|(CUDA|backend) out of memory"
     r"|(_STATUS|FFT)_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|DefaultCPUAllocator: (can't|not enough)"
+    r"|unable to find an engine"  # cuDNN's words for a workspace that does not fit
 )
 # A container's limit, its use, and the reclaimable part of that use, in cgroup v2 and v1.
 _CGROUPS = (
@@ -29,6 +30,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def release_cache(device: torch.device) -> None:
+    """This precedes a retry: cuBLAS and the driver allocate outside torch's cache of blocks."""
+    if device != CPU:
+        with torch.accelerator.device_index(device.index):
+            torch.accelerator.empty_cache()
 
 
 def free_memory(device: torch.device) -> float:

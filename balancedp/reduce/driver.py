@@ -4,6 +4,8 @@ import ctypes
 import sys
 from ctypes import byref, c_char_p, c_int, c_uint, c_ulonglong, c_void_p
 
+import torch
+
 from .errors import KernelError
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -26,6 +28,7 @@ _ARGUMENT_TYPES: dict[str, list[type]] = {
 }
 # The null, legacy and per-thread streams mean whichever context is current.
 _DEFAULT_STREAMS = (0, 1, 2)
+_OUT_OF_MEMORY = 2
 
 
 class Module:
@@ -87,6 +90,9 @@ class Module:
 
     def _call(self, name: str, *arguments: object, error: type[Exception] = KernelError) -> None:
         status = self._api[name](*arguments)
+        if status == _OUT_OF_MEMORY:  # the driver cannot reach the idle blocks in torch's cache
+            torch.cuda.empty_cache()
+            status = self._api[name](*arguments)
         if status != 0:
             text = c_char_p()
             self._api["cuGetErrorName"](status, byref(text))  # leaves null for an unknown code

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 CPU = torch.device("cpu")
 COMPILED = "compiled CUDA kernel (NVRTC, sm_90)"
 FAILED = "torch twin (the CUDA kernel failed)"
-INVALID_VALUE = 1
+INVALID_VALUE, OUT_OF_MEMORY = 1, 2
 
 
 @pytest.fixture
@@ -229,3 +229,10 @@ def test_rocm_calls_itself_cuda_but_gets_the_twin(monkeypatch):
     monkeypatch.setattr(dispatch, "_kernels", {})
     path = reduction_path(torch.device("cuda:0"))
     assert path == "torch twin (no kernel for this kind of device)"
+
+
+def test_a_load_that_finds_no_room_is_repeated_with_an_empty_cache(card, stand_in, monkeypatch):
+    stand_in.fail(b"cuModuleLoadData", OUT_OF_MEMORY)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: stand_in.fail(b"", 0))
+    sum_in_place()
+    assert reduction_path(CPU) == COMPILED

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from balancedp.hardware.devices import CPU
+from balancedp.hardware.precision import full_precision
 from balancedp.parallel import BalancedDataParallel
 from balancedp.reduce import reduction_path, twin, weighted_sum
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LENGTH = 10_007  # several blocks, and a tail
 _STEPS = 4
-_TOLERANCE = 5e-3  # of the parameters' change: room for TF32, far below a wrong coefficient
+_TOLERANCE = 1e-4  # of the parameters' change
 
 
 class TrialError(Exception):
@@ -42,6 +43,7 @@ def try_reduction(device: torch.device) -> str:
     return path
 
 
+@full_precision()
 def try_training(devices: Sequence[torch.device]) -> str:
     """This compares a few steps on unequal shards with the bare module's on the host.
 
