@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from balancedp._torch_compat import generator_id
 from balancedp.hardware.devices import CPU
 
 
@@ -57,6 +58,12 @@ class RandomState:
         if pickle.dumps(self._libraries) != pickle.dumps(now._libraries):
             return True
         return self._torch is not None and not torch.equal(self._torch, torch.get_rng_state())
+
+
+def is_device_default(generator: torch.Generator) -> bool:
+    """cuDNN's RNN names its device's generator, which is no draw from one that workers share."""
+    defaults = getattr(torch.get_device_module(generator.device), "default_generators", ())
+    return generator_id(generator) in map(generator_id, defaults)
 
 
 def _state_of(device: torch.device) -> torch.Tensor:
