@@ -5,6 +5,7 @@ import time
 import torch
 
 from balancedp.hardware.devices import CPU
+from balancedp.hardware.events import current_stream, timed_event
 
 _Mark = torch.Event | float
 
@@ -16,7 +17,7 @@ class Timer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = None if device == CPU else torch.accelerator.current_stream(device)
+        self._stream = None if device == CPU else current_stream(device)
         self._open: list[_Mark] = []
         self._intervals: list[tuple[_Mark, _Mark]] = []
 
@@ -55,8 +56,4 @@ class Timer:
 
     @staticmethod
     def _mark(stream: torch.Stream | None) -> _Mark:
-        if stream is None:
-            return time.perf_counter()
-        event = torch.Event(stream.device, enable_timing=True)
-        event.record(stream)
-        return event
+        return time.perf_counter() if stream is None else timed_event(stream)

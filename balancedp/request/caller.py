@@ -28,7 +28,7 @@ class CallerState:
     def entered(self, device: torch.device) -> Iterator[None]:
         """This applies all of the state but autocast, which must not cover a backward pass."""
         with (
-            self.streams.entered(device, stay=True),
+            self.streams.entered(device),
             torch.inference_mode(self.inference),
             torch.set_grad_enabled(self.grad),
             # A worker's backward then runs on the worker, beside the others'.
