@@ -13,6 +13,7 @@ from torch import Tensor
 
 from balancedp._torch_compat import give_lowest_priority
 from balancedp.comm.peers import THROUGH_HOST
+from balancedp.comm.pinned import upload_pinned
 from balancedp.comm.streams import Streams
 from balancedp.hardware.devices import CPU
 
@@ -25,9 +26,9 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor
     if THROUGH_HOST and (tensor.device, device) in THROUGH_HOST:
         tensor = tensor.to(CPU)  # autograd retraces both legs
-    # Nothing orders the CPU after a download, or a user's refill of pinned memory after an upload.
-    waits = device == CPU or (tensor.device == CPU and tensor.is_pinned())
-    return tensor.to(device, non_blocking=not waits)
+    if tensor.device == CPU and tensor.is_pinned():
+        return upload_pinned(tensor, device)
+    return tensor.to(device, non_blocking=device != CPU)  # nothing orders the CPU after a download
 
 
 def send_together(

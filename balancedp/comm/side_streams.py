@@ -6,7 +6,6 @@ stream that uses a tensor other than the one that allocated it.
 
 import functools
 import itertools
-from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
@@ -14,18 +13,22 @@ from torch import Tensor
 
 from balancedp.comm.buckets import BUCKET_BYTES, in_memory_order
 from balancedp.comm.peers import THROUGH_HOST
+from balancedp.comm.pinned import PinnedRing
 from balancedp.comm.streams import Streams
+from balancedp.hardware.events import current_stream, new_stream
 from balancedp.hardware.timer import Timer
 
 _STAGES, _LEAST_CHUNK = 8, 32 << 10  # a device passes on one chunk while it receives the next
-_MOST_PINNED = 256 << 20  # bytes in flight; torch keeps pinned memory for good
-
-_current = torch.accelerator.current_stream
 
 
 @functools.cache
 def _side(device: torch.device, role: Hashable) -> torch.Stream:
-    return torch.Stream(device)
+    return new_stream(device)
+
+
+@functools.cache
+def _ring(source: torch.device) -> PinnedRing:
+    return PinnedRing(_side(source, "out"))
 
 
 @functools.cache
@@ -48,7 +51,6 @@ class Broadcast:
     def __init__(self, source: torch.device) -> None:
         self._source = source
         self._senders: set[torch.device] = set()
-        self._pinned: deque[tuple[int, list[torch.Event]]] = deque()
 
     def send(
         self,
@@ -67,11 +69,11 @@ class Broadcast:
         for sender in senders:
             for tensor in held[sender]:
                 tensor.record_stream(_side(sender, "out"))
-        _side(self._source, "out").wait_stream(_current(self._source))
+        _side(self._source, "out").wait_stream(current_stream(self._source))
         for target in targets:
             inlet = _side(target, "in")
-            inlet.wait_stream(_current(target))
-            inlet.wait_stream(_current(self._source))
+            inlet.wait_stream(current_stream(target))
+            inlet.wait_stream(current_stream(self._source))
             for timer in timers.get(target, ()):
                 timer.start(inlet)
         try:
@@ -82,14 +84,14 @@ class Broadcast:
             for target in targets:
                 for timer in timers.get(target, ()):
                     timer.stop(_side(target, "in"))
-                _current(target).wait_stream(_side(target, "in"))
+                current_stream(target).wait_stream(_side(target, "in"))
         return copies
 
     def finish(self) -> None:
         """This must run before anything may write what was sent."""
         while self._senders:
             sender = self._senders.pop()
-            _current(sender).wait_stream(_side(sender, "out"))
+            current_stream(sender).wait_stream(_side(sender, "out"))
 
     def _pass_on(
         self,
@@ -103,14 +105,9 @@ class Broadcast:
             torch.accelerator.set_stream(_side(sender, "out"))
             torch.accelerator.set_stream(_side(receiver, "in"))
             chunk[receiver].copy_(chunk[sender], non_blocking=True)
-        if not hosted:
-            return
-        while sum(size for size, _ in self._pinned) > _MOST_PINNED:
-            for event in self._pinned.popleft()[1]:
-                event.synchronize()
-        outlet, inlets = _side(self._source, "out"), [_side(target, "in") for target in hosted]
-        _through_host(chunk[self._source], outlet, [chunk[target] for target in hosted], inlets)
-        self._pinned.append((chunk[self._source].nbytes, [s.record_event() for s in inlets]))
+        if hosted:
+            inlets = [_side(target, "in") for target in hosted]
+            _ring(self._source).copy(chunk[self._source], [chunk[t] for t in hosted], inlets)
 
 
 def _chunks(
@@ -124,19 +121,6 @@ def _chunks(
         yield from (dict(zip(held, each, strict=True)) for each in zip(*parts, strict=True))
 
 
-def _through_host(
-    tensor: Tensor, outlet: torch.Stream, copies: Sequence[Tensor], inlets: Sequence[torch.Stream]
-) -> None:
-    """torch reuses a pinned block only once the copies that it saw on it have ended."""
-    pinned = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu", pin_memory=True)
-    torch.accelerator.set_stream(outlet)
-    pinned.copy_(in_memory_order(tensor), non_blocking=True)
-    for copy, inlet in zip(copies, inlets, strict=True):
-        inlet.wait_stream(outlet)
-        torch.accelerator.set_stream(inlet)
-        in_memory_order(copy).copy_(pinned, non_blocking=True)
-
-
 class AsyncCopy:
     """An async copy is a dense tensor on its way from one accelerator to another.
 
@@ -146,7 +130,7 @@ class AsyncCopy:
     def __init__(self, tensor: Tensor, target: torch.device) -> None:
         source = tensor.device
         outlet, inlet = _side(source, "out"), _side(target, source)
-        outlet.wait_stream(_current(source))
+        outlet.wait_stream(current_stream(source))
         tensor.record_stream(outlet)
         with Streams([source, target]).kept():
             torch.accelerator.set_stream(inlet)
@@ -155,12 +139,12 @@ class AsyncCopy:
                 torch.accelerator.set_stream(outlet)
                 self._copy.copy_(tensor, non_blocking=True)
             else:
-                _through_host(tensor, outlet, [self._copy], [inlet])
+                _ring(source).copy(tensor, [self._copy], [inlet])
         self._arrived = inlet.record_event()
 
     def receive(self) -> Tensor:
         """The result is for use on the target's current stream."""
-        stream = _current(self._copy.device)
+        stream = current_stream(self._copy.device)
         stream.wait_event(self._arrived)
         self._copy.record_stream(stream)
         return self._copy

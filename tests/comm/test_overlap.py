@@ -152,16 +152,6 @@ def test_waiting_gradients_take_little_of_the_first_devices_memory(sim):
     assert peak < 4.5 * sum(p.nbytes for p in net.parameters())
 
 
-def test_pinned_memory_in_flight_is_bounded(sim, monkeypatch):
-    monkeypatch.setattr(side_streams, "_are_peers", lambda *_: False)
-    monkeypatch.setattr(side_streams, "_MOST_PINNED", 100 << 10)
-    broadcast, tensor = side_streams.Broadcast(sim.device(0)), rand(100_000).to(sim.device(0))
-    [[copy]] = broadcast.send([tensor], [sim.device(1)], {})
-    broadcast.finish()
-    assert sum(size for size, _ in broadcast._pinned) <= 200 << 10
-    same(copy, tensor, 0)
-
-
 def test_the_callers_streams_and_device_stay_current(sim):
     net, twin = twins(wide())
     model = sim.wrap(net, **FOUR, loss_fn=F.mse_loss)
