@@ -24,15 +24,9 @@ def on_real_gpus(config):
     return config.getoption("markexpr") == "gpu" and torch.cuda.is_available()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--tf32", action="store_true", help="leave TF32 at its defaults on real GPUs")
-
-
 def pytest_configure(config):
     if not on_real_gpus(config):
         simgpu.install(4)
-    elif not config.getoption("tf32"):
-        torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -60,7 +54,7 @@ def stop_if_the_context_has_ended(config):
 
 @pytest.fixture(autouse=True)
 def fresh_devices(request):
-    """Seeds torch, and fails a test in which simulated streams race."""
+    """Seeds torch, and fails a test in which simulated streams race or a kernel would assert."""
     torch.manual_seed(0)
     if on_real_gpus(request.config):
         yield
@@ -68,16 +62,27 @@ def fresh_devices(request):
         return
     simgpu.check_races(True)
     yield
-    races = simgpu.races()
+    races, asserts = simgpu.races(), simgpu.take_device_asserts()
     simgpu.repeatable_time(False)
     simgpu.reset()
     assert not races
+    assert not asserts, "a kernel met an index out of range, which ends a CUDA context"
 
 
 @pytest.fixture(params=["sim", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def rig(request):
     """One test body for simulated devices, CPU workers and real GPUs."""
     return Rig(request.param)
+
+
+@pytest.fixture
+def float64_on_cuda(request):
+    """cuDNN computes float32 as TF32, which is too coarse to compare with a twin on the CPU."""
+    before = torch.get_default_dtype()
+    if request.node.get_closest_marker("gpu"):
+        torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(before)
 
 
 @pytest.fixture

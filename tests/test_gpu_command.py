@@ -62,12 +62,11 @@ def test_the_simulated_run_gives_every_check_a_verdict(tmp_path):
     for name in ("kernel", "green"):
         status, reason = found.pop(name)
         assert status == "skipped" and "CUDA" in reason
-    # The probe indexes out of range, an upload of pinned inputs blocks, and the roofline is held
-    # against a time on the wall. These may fail, but only after they have run to their end.
-    for name, last in {"indices": "embedding", "syncs": "pageable", "roofline": "gpt2"}.items():
-        status, reason = found.pop(name)
-        assert status == "passed" or reason.startswith("not as expected"), report
-        assert f"| {last}" in report and "Traceback" not in (tmp_path / f"{name}.log").read_text()
+    # The roofline is held against a time on the wall. It may fail, but only after its last step.
+    status, reason = found.pop("roofline")
+    assert status == "passed" or reason.startswith("not as expected"), report
+    assert "| gpt2" in report and "Traceback" not in (tmp_path / "roofline.log").read_text()
+    assert {"indices", "syncs"} <= found.keys()
     assert {status for status, _ in found.values()} == {"passed"}, report
 
     assert all(f"| {name} | " in report for name in ("card", "torch", "Python"))

@@ -22,9 +22,8 @@ def kernel_and_hardware(backend: Backend, record: Recorder) -> int:
 
 
 def wrapper_memory_and_verify(backend: Backend, record: Recorder) -> int:
-    return _run(
-        ["--tf32", "tests/wrapper", "tests/memory", "tests/test_verify.py"], backend, record
-    )
+    folders = ["tests/cuda", "tests/wrapper", "tests/memory", "tests/test_verify.py"]
+    return _run(folders, backend, record)
 
 
 def _run(arguments: Sequence[str], backend: Backend, record: Recorder) -> int:
