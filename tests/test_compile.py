@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from reference import Around, both_routes, check_call, mlp, rand, same, same_gradients, train, twins
 from torch import nn
+from torch._dynamo.backends.debugging import aot_eager
 
 
 @pytest.fixture(autouse=True)
@@ -115,13 +116,36 @@ def test_recomputed_micro_batches_run_uncompiled_and_say_so(rig):
         check_call(model, twin, rand(16, 6))
 
 
-def test_labels_counted_inside_a_compiled_module(rig):
-    net, twin = twins(Around(lambda self, x, y: F.cross_entropy(self.net(x), y)))
-    x, y = rand(16, 6), torch.randint(5, (16,)).masked_fill(torch.arange(16) > 12, -100)
-    with pytest.warns(UserWarning, match="without torch.compile"):
-        rig.wrap(torch.compile(net, backend="eager"))(x, y).mean().backward()
-    twin(x, y).backward()
-    same_gradients(net, twin)
+def tokens(output, y):
+    return F.cross_entropy(output, y)
+
+
+def masked(output, y):
+    return (output.square().sum(1) * (y >= 0)).sum() / (y >= 0).sum()
+
+
+@both_routes
+@pytest.mark.filterwarnings("error:The module runs without")
+@pytest.mark.parametrize("loss", [tokens, masked])
+def test_a_mean_inside_a_compiled_module_is_exact_and_stays_compiled(rig, route, loss):
+    runs = []
+
+    def backend(graph, inputs):
+        compiled = aot_eager(graph, inputs)  # autograd sees it as one node
+        return lambda *args: runs.append(1) or compiled(*args)
+
+    net, twin = twins(Around(lambda self, x, y: loss(self.net(x), y)))
+    model = rig.wrap(torch.compile(net, backend=backend, fullgraph=True))
+    for kept in (16, 16, 16, 16, 14, 9):  # no probe sees padding, and the last shard ends up empty
+        x, y = rand(16, 6), torch.randint(5, (16,)).masked_fill(torch.arange(16) >= kept, -100)
+        runs.clear()
+        if route == "call":
+            model(x, y).mean().backward()
+        else:
+            model.forward_backward(x, y)
+        twin(x, y).backward()
+        same_gradients(net, twin)
+        assert len(runs) == 2
 
 
 def test_cuda_graph_modes_are_refused(rig):

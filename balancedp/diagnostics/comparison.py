@@ -100,7 +100,7 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
             with held_still():
                 found = [_gradients(request, replica, actual, each) for each in objectives]
             gradient_error = max(map(_error, found, wanted), default=0.0)
-    tolerance = _tolerance(monitor.epsilon, settings.first_device)
+    tolerance = _tolerance(monitor.epsilon)
     return _verdict(request, effects, plan, errors, gradient_error, tolerance, notes)
 
 
@@ -198,11 +198,11 @@ def _error(actual: list[Tensor | None], expected: list[Tensor | None]) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _tolerance(epsilon: float, device: torch.device) -> float:
+def _tolerance(epsilon: float) -> float:
     if epsilon > torch.finfo(torch.float32).eps:
         return max(1e-2, 8 * epsilon)
     if epsilon > torch.finfo(torch.float64).eps:
-        return 5e-3 if device.type == "cuda" else 5e-4  # CUDA may compute in TF32
+        return 5e-4
     return 1e-8
 
 

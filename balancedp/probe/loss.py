@@ -15,6 +15,8 @@ from balancedp.batch.scalars import Trial, error_of
 from balancedp.batch.split import Span
 from balancedp.batch.tree import Path, map_tensors, transform, walk
 from balancedp.probe.dry_run import DryRun, DryRunOutput
+from balancedp.probe.monitor import OpMonitor
+from balancedp.probe.side_effects import SideEffects
 
 _FREE_BYTES = 1 << 20  # of outputs, on which the whole batch is tested whatever the shards are
 _MOST_BYTES = 32 << 20
@@ -162,7 +164,8 @@ def _gradient(result: Any, outputs: Sequence[Tensor], path: Path) -> Tensor | No
     scalar, tracked = dict(walk(result, result=True))[path], [t for t in outputs if t.requires_grad]
     if not (tracked and scalar.requires_grad):
         return None
-    with torch.inference_mode(False), torch.enable_grad():
+    still = OpMonitor((), SideEffects(), still=True)  # as the forward pass was
+    with torch.inference_mode(False), torch.enable_grad(), still:
         grads = torch.autograd.grad(
             scalar.sum(), tracked, retain_graph=True, materialize_grads=True
         )

@@ -122,8 +122,7 @@ class OutputProbe:
         if settings.loss_fn is not None:  # then these options describe the loss
             reduction = reduction if isinstance(reduction, Mapping) else "auto"
             trials = [replace(trial, user_count=lambda _: None) for trial in trials]
-        # CUDA may compute float32 as TF32.
-        tolerance = dry_run.tolerance(1e-3 if dry_run.device.type == "cuda" else 1e-4)
+        tolerance = dry_run.tolerance(1e-4)
         inference = RuleInference(trials, reduction, settings.dim, tolerance)
         outputs, again = inference.rules, partial(dry_run.forward, [*first, *second], moments)
         equal = why_rows_differ(inference, tolerance, again)

@@ -18,7 +18,7 @@ from balancedp.batch.rules import Count, Join
 from balancedp.batch.tree import Path
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.fitness import why_unfit
-from balancedp.hardware.memory import free_memory, is_out_of_memory
+from balancedp.hardware.memory import free_memory, is_out_of_memory, release_cache
 from balancedp.planning.footprint import Footprint
 from balancedp.probe.cache import ProbeCacheEntry
 from balancedp.probe.memory import measure
@@ -206,6 +206,7 @@ class Prober:
                 seen = self._run(device_index, device, job)
                 if not (isinstance(seen, Exception) and is_out_of_memory(seen)):
                     return seen
+                release_cache(device)
         return seen
 
 

@@ -1,5 +1,6 @@
 """This module describes what a module does besides computing its output."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +13,7 @@ class SideEffects:
     draws_on_device: bool = False
     draws_on_host: bool = False  # from a generator that all workers share
     draws_in_checkpoint: set[str] = field(default_factory=set)  # kinds of device
+    checkpointed: bool = False  # backward computes a part of forward again
     generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
     written: set[int] = field(default_factory=set)  # positions among the parameters
     dropout: bool = False  # at a rate above 0, also where it was switched off
@@ -19,6 +21,12 @@ class SideEffects:
     external: bool = False  # gradients flow to tensors outside the module, loss and arguments
     collective: bool = False  # it communicates with other processes
     reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
+
+    def race_in_backward(self, devices: Collection[torch.device]) -> bool:
+        """A checkpoint sets the CPU's generator to recompute, whichever device it runs on."""
+        has_host = any(device.type == "cpu" for device in devices)
+        host_worker_draws = has_host and self.checkpointed and self.draws_on_device
+        return len(set(devices)) > 1 and (host_worker_draws or "cpu" in self.draws_in_checkpoint)
 
     def merge(self, other: "SideEffects") -> None:
         for name, seen in vars(other).items():

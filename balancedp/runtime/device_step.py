@@ -14,7 +14,7 @@ from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.comm.copies import send
-from balancedp.hardware.memory import is_out_of_memory
+from balancedp.hardware.memory import is_out_of_memory, release_cache
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.buffers import BufferUpdates
 from balancedp.replica.replica import Replica
@@ -99,6 +99,7 @@ class DeviceStep:
                 continue
             # Only here, past the handler, are the failed pass's tensors free.
             report.ran_out_of_memory = True
+            release_cache(self.shard.device)
             if size <= budget.granularity.least and second_chance and not schedule.whole_shards:
                 second_chance = False
                 continue

@@ -61,7 +61,8 @@ def forward_for_recompute(step: DeviceStep) -> list[Piece]:
         emptied = shard.with_sources([torch.empty(0)] * len(sources))
         shared = effects.draws_on_host or shard.device == CPU
         request, spec = step.call.request, step.schedule.spec
-        replay = _Replay(request, spec, emptied, records, shared, effects.external)
+        alone = effects.race_in_backward(request.settings.devices)
+        replay = _Replay(request, spec, emptied, records, shared, effects.external, alone)
         # The node must run even if no source needs a gradient.
         anchor = torch.empty(0, requires_grad=effects.external)
         tied = iter(_Recompute.apply(replay, loose, anchor, *sources))
@@ -82,6 +83,7 @@ class _Replay:
     records: list[_Record]
     shared: bool  # it draws from generators that other devices' replays use too
     external: bool
+    alone: bool  # its backward passes set those generators too
 
     def gradients(self, sources: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Gradients:
         needed = [source.requires_grad for source in sources]
@@ -154,6 +156,7 @@ class _Recompute(torch.autograd.Function):
         device = replay.shard.device
         try:
             with (
+                _HOST_GENERATORS if replay.alone else contextlib.nullcontext(),
                 replay.request.caller.streams.entered(device),
                 torch.autograd.set_multithreading_enabled(False),
             ):

@@ -200,6 +200,8 @@ class ReplicaSet:
         sharing = len(set(self.devices.values())) < len(self.devices)
         if "cpu" in effects.draws_in_checkpoint or (effects.draws_in_checkpoint and sharing):
             return True
+        if effects.race_in_backward(self.devices.values()):
+            return True
         if self._schedule.recomputed:
             return effects.draws_on_host or sharing
         repeatable = settings.shares is not None and any(settings.max_micro_batch)

@@ -9,7 +9,7 @@ import torch
 
 from balancedp.batch.rules import DisproportionError, OutputMismatchError
 from balancedp.batch.tree import Path
-from balancedp.hardware.memory import is_out_of_memory
+from balancedp.hardware.memory import is_out_of_memory, release_cache
 from balancedp.planning.pieces import cut_shard
 from balancedp.probe.advice import fails_on_pieces
 from balancedp.probe.outputs import describe
@@ -118,6 +118,7 @@ class RetryLoop:
         request, memory = self._call.request, self._call.memory
         schedule = self._call.scheduler.latest
         self.shortages += 1
+        release_cache(request.settings.first_device)
         memory.refresh()
         if self.shortages == 1 and len(request.settings.devices) > 1:
             return

@@ -9,6 +9,12 @@ from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec, Request
 from balancedp.scheduler.budget import DeviceBudget
 
+_MASKS_RACE = (
+    "Checkpoints on several devices set the CPU's generator at once, so backward may get other "
+    'random masks than forward. Take "cpu" out of device_ids and draw on the input\'s device, or '
+    "switch checkpointing off."
+)
+
 
 class Strategy(enum.Enum):
     """A strategy is one way to run a step. Each has an executor."""
@@ -76,10 +82,10 @@ def with_strategy(request: Request, schedule: Schedule, effects: SideEffects) ->
         if placed and schedule.plan.micro_batches == ((request.batch.size,),):
             # The module runs as it would without the wrapper, so there is nothing to warn of.
             return replace(schedule, strategy=Strategy.DIRECT, warnings=())
-        return _as_graph(request, schedule, Strategy.GRAPH)
+        return _as_graph(request, schedule, effects, Strategy.GRAPH)
     if can_fuse(request, schedule, effects):
         return replace(schedule, strategy=Strategy.FUSED)
-    return _as_graph(request, schedule, Strategy.GRAPH_THEN_BACKWARD)
+    return _as_graph(request, schedule, effects, Strategy.GRAPH_THEN_BACKWARD)
 
 
 def with_rank_strategy(request: Request, schedule: Schedule, effects: SideEffects) -> Schedule:
@@ -92,14 +98,22 @@ def with_rank_strategy(request: Request, schedule: Schedule, effects: SideEffect
     if placed and len(schedule.plan.micro_batches[0]) == 1:
         return replace(schedule, strategy=Strategy.DIRECT)
     if not can_fuse(request, schedule, effects):
-        return _as_graph(request, schedule, Strategy.GRAPH)
+        return _as_graph(request, schedule, effects, Strategy.GRAPH)
     overlaps = placed and not effects.reentrant
     return replace(schedule, strategy=Strategy.FUSED_BUT_LAST if overlaps else Strategy.FUSED)
 
 
-def _as_graph(request: Request, schedule: Schedule, strategy: Strategy) -> Schedule:
+def _as_graph(
+    request: Request, schedule: Schedule, effects: SideEffects, strategy: Strategy
+) -> Schedule:
     """A device has no room for several micro-batches' graphs, so it recomputes them."""
-    cut = (k for k, pieces in enumerate(schedule.plan.micro_batches) if len(pieces) > 1)
+    cut = [k for k, pieces in enumerate(schedule.plan.micro_batches) if len(pieces) > 1]
+    devices = [request.settings.devices[k] for k in schedule.device_indices]
+    if request.caller.grad and effects.race_in_backward(devices):
+        if request.synchronised or effects.written:
+            schedule = replace(schedule, warnings=(*schedule.warnings, ("masks", _MASKS_RACE)))
+        else:
+            cut = schedule.device_indices  # replays can take turns, which autograd's threads cannot
     return replace(
         schedule, strategy=strategy, recomputed=tuple(cut if request.caller.grad else ())
     )

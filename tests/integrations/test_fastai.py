@@ -16,8 +16,9 @@ TOLERANCE = 1e-5
 
 
 def classifier():
+    """It has no convolution, which CUDA would compute in TF32."""
     return nn.Sequential(
-        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), fastai.Flatten(), nn.Linear(16, 3)
+        nn.Linear(4, 2), nn.BatchNorm2d(3), nn.Tanh(), fastai.Flatten(), nn.Linear(24, 3)
     )
 
 

@@ -1,4 +1,4 @@
-"""torchvision's architectures, with random weights, in float32."""
+"""torchvision's architectures, with random weights, in float32 (float64 on CUDA)."""
 
 import contextlib
 
@@ -19,7 +19,10 @@ from .compare import (
 )
 
 models = library("torchvision.models")
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a fallback
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),  # such as a fallback
+    pytest.mark.usefixtures("float64_on_cuda"),
+]
 
 
 def test_resnet_with_the_one_line_swap(rig):
@@ -96,7 +99,7 @@ def scenes(count):
         for channel, (left, top, right, bottom) in enumerate(boxes.tolist()):
             image[channel, top:bottom, left:right] = 1
         images.append(image)
-        targets.append({"boxes": boxes.float(), "labels": torch.arange(len(boxes)) + 1})
+        targets.append({"boxes": boxes.to(image.dtype), "labels": torch.arange(len(boxes)) + 1})
     return images, targets
 
 

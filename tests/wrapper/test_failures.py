@@ -10,6 +10,7 @@ import warnings
 import weakref
 
 import pytest
+import simgpu
 import torch
 import torch.nn.functional as F
 from reference import Around, both_routes, mlp, rand, same_gradients, train, twins
@@ -131,6 +132,7 @@ def test_a_label_out_of_range(sim, route):
     model = sim.wrap(mlp(), loss_fn=nn.CrossEntropyLoss())
     with pytest.raises(IndexError, match="out of bounds"):
         train(model, route, rand(8, 6), target=torch.arange(8))
+    assert simgpu.take_device_asserts() == 1  # in the real pass, as without the wrapper
     assert all(p.grad is None for p in model.parameters())
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from reference import Around, both_routes, mlp, rand, same, same_gradients, train, twins
 from torch import nn
 
-from .checks import check_loss
+from .checks import check_loss, check_own_loss
 
 
 def over_objects(output, y):
@@ -38,11 +38,8 @@ def test_a_mean_over_objects_that_many_samples_lack(rig, route, loss_fn, rows):
 
 @pytest.mark.parametrize("loss_fn", [over_objects, focal])
 def test_the_modules_own_mean_over_objects_is_not_taken_for_a_sum(rig, loss_fn):
-    net, twin = twins(Around(lambda self, x, y: loss_fn(self.net(x), y)))
-    x, y = with_objects(slice(6, None))
-    with pytest.warns(UserWarning, match="loss_count"):
-        losses = rig.wrap(net)(x, y)
-    same(losses, torch.stack([twin(x[:8], y[:8]), twin(x[8:], y[8:])]))
+    module = Around(lambda self, x, y: loss_fn(self.net(x), y))
+    check_own_loss(rig, "call", module, with_objects(slice(6, None)))
 
 
 @both_routes
@@ -258,11 +255,10 @@ def test_a_module_that_fails_on_a_few_samples_is_split_as_stock_does(rig):
 
 
 @pytest.mark.parametrize("masked", range(16))
-def test_one_masked_sample_shows_the_modules_own_denominator(sim, masked):
+def test_one_masked_sample_counts_in_the_modules_own_denominator(sim, masked):
     def masked_mean(self, x, mask):
         return (self.net(x).square() * mask).sum() / mask.sum()
 
     mask = torch.ones(16, 5, dtype=torch.float64)
     mask[masked, 1:] = 0
-    with pytest.warns(UserWarning, match="loss_count"):
-        sim.wrap(Around(masked_mean))(rand(16, 6), mask)
+    check_own_loss(sim, "call", Around(masked_mean), (rand(16, 6), mask))

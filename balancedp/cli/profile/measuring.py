@@ -22,6 +22,7 @@ from balancedp.comm.buckets import BUCKET_BYTES
 from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.hardware.devices import CPU, device_name
+from balancedp.hardware.events import synchronize
 from balancedp.hardware.memory import free_memory
 from balancedp.hardware.timer import Timer
 from balancedp.parallel import BalancedDataParallel
@@ -71,7 +72,7 @@ class Runner:
 
     def _wait(self) -> None:
         for device in set(self._devices) - {CPU}:
-            torch.accelerator.synchronize(device)
+            synchronize(device)
 
 
 def typical(steps: Sequence[TimedStep]) -> TimedStep:
@@ -210,7 +211,7 @@ def _quickest(work: Callable[[], object], source: torch.device, target: torch.de
     times = []
     for _ in range(3):
         if source != CPU:
-            torch.accelerator.synchronize(source)
+            synchronize(source)
         timer = Timer(target)
         timer.start()
         work()
