@@ -211,6 +211,22 @@ def test_the_plot_shows_what_was_measured():
     assert first - second == pytest.approx(step.busy[1] - step.busy[0])
 
 
+def test_names_are_plain_text_in_the_plot_and_the_tables(tmp_path, capsys):
+    matplotlib = pytest.importorskip("matplotlib")
+    from balancedp.cli.profile import plotting, showing
+
+    name = r"$5 [/b] :x: $\nope{$ 50% _"
+    simgpu.configure(0, name=name)
+    profile = take_profile(ProfileRequest(MODEL, devices=(0, 1), batch_size=4, steps=1))
+    profile = replace(profile, model=f"\udcff{name}.py:build".replace("/", ""))
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        plotting.draw(profile, tmp_path / "plot.svg")
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert f">sim:0 ({name})<" in drawn and profile.model[1:] in drawn
+    showing.show(profile)
+    assert name in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("name", "devices", "start"), [("a b.png", "0", b"\x89PNG"), ("a.SVG", "0,cpu", b"<?xml")]
 )

@@ -23,6 +23,7 @@ _IDLE: dict[str, Any] = {
     "linewidth": 0,
 }
 _COPIES: dict[str, Any] = {"facecolor": "#c4c8cc", "linewidth": 0}
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # for devices' and models' names
 _WIDE_ENOUGH = 0.14  # of the axis, for a label inside a bar
 
 
@@ -41,7 +42,7 @@ def figure(profile: Profile, title: str | None = None) -> Figure:
     )
     height = max(4.4, 2.7 + 0.66 * len(profile.devices))
     sheet = Figure(figsize=(11.5, height), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.1))
-    sheet.suptitle(textwrap.fill(title, 110), fontweight="bold", parse_math=False)
+    sheet.suptitle(textwrap.fill(_printable(title), 110), fontweight="bold", **_PLAIN)
     contenders = [each for each in (profile.equal, profile.best) if each is not None]
     grid = sheet.add_gridspec(len(contenders), 2, width_ratios=(2, 3), wspace=0.05)
     _draw_curves(sheet.add_subplot(grid[:, 0]), profile)
@@ -65,7 +66,9 @@ def _draw_curves(axes: Axes, profile: Profile) -> None:
         samples, speeds = [p.samples for p in device.curve], [p.speed for p in device.curve]
         # Twin cards have the same curve, so each line is thinner than the one under it.
         width = 1.4 + 2.2 * (1 - (k + 1) / len(profile.devices))
-        axes.plot(samples, speeds, "o-", color=colour, label=name, lw=width, ms=2 + 2 * width)
+        axes.plot(
+            samples, speeds, "o-", color=colour, label=_printable(name), lw=width, ms=2 + 2 * width
+        )
         for point in device.curve:
             if point.passes > 1:
                 axes.plot(point.samples, point.speed, "o", color="white", ms=2 * width - 0.5)
@@ -82,7 +85,13 @@ def _draw_curves(axes: Axes, profile: Profile) -> None:
     axes.set_title("Throughput of each device", loc="left")
     axes.grid(color="#e8e8e8")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper left", frameon=False, fontsize="small")
+    for text in axes.legend(loc="upper left", frameon=False, fontsize="small").get_texts():
+        text.set(**_PLAIN)
+
+
+def _printable(text: str) -> str:
+    """A control character would spoil an SVG file, and no font has an undecodable path's bytes."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def _draw_step(axes: Axes, profile: Profile, contender: Contender, span: float) -> None:
