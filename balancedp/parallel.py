@@ -139,8 +139,8 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
             return results[0]
 
         pending = vars(_thread).setdefault("pending", {})
-        pending[id(self)] = run
         try:
+            pending[id(self)] = run
             value = self._call_uncompiled(*args, **kwargs)
         finally:
             pending.pop(id(self), None)

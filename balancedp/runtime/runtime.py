@@ -3,37 +3,51 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from balancedp._torch_compat import in_backward
 from balancedp.probe.cache import ProbeCache
 from balancedp.request.builder import RequestBuilder
+from balancedp.request.interrupts import DeferredInterrupt, check_interrupt
 from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
 from balancedp.request.warn import WarnOnce
 from balancedp.runtime.context import CallContext
-from balancedp.runtime.record import RecentSteps
-from balancedp.runtime.retry import RetryLoop
+from balancedp.runtime.record import RecentSteps, StepRecord
+from balancedp.runtime.repeats import RepeatedCalls
+from balancedp.runtime.retry import ReplanError, RetryLoop
 from balancedp.runtime.step import run_step
+from balancedp.runtime.transaction import Transaction
 from balancedp.runtime.workers import Workers
 from balancedp.scheduler.memory import MemoryPlanner
 from balancedp.scheduler.throughput import ThroughputTracker
 
 
+class _CalledFromBackwardError(ReplanError, RuntimeError):
+    """A worker's backward pass called the wrapper. A probe takes this for a missing derivative."""
+
+
 class Runtime:
     """A runtime has a wrapper's workers, and all that it has learnt. It runs one call at a time."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.warn = settings, WarnOnce()
+    def __init__(self, settings: Settings, main: "Runtime | None" = None) -> None:
+        """A spare runtime is given the `main` one of its wrapper."""
+        self.settings = settings
+        self.warn: WarnOnce = main.warn if main else WarnOnce()
         self.requests = RequestBuilder(settings, self.warn)
         self.probes = ProbeCache()
         self.memory = MemoryPlanner(settings)
         self.throughput = ThroughputTracker(settings.devices)
-        self.workers = Workers(settings.devices)
+        self.workers: Workers = Workers(settings.devices, main.workers if main else None)
         self.steps = RecentSteps()
         self.lock = threading.RLock()
+        self._repeats: RepeatedCalls = main._repeats if main else RepeatedCalls()
+        # Each attempt that is running comes with whether it began with external gradients known.
+        self._attempts: list[tuple[CallContext, bool, Transaction]] = []
+        self._spare: Runtime | None = None  # for calls from backward while this one is busy
 
     def run(
         self,
@@ -43,15 +57,51 @@ class Runtime:
         scale_loss: ScaleLoss | None = None,
     ) -> Any:
         """This is a plain call or, with `scale_loss`, forward_backward."""
+        nested = in_backward()
         if self.workers.is_current:
-            raise RuntimeError(
-                "the wrapper was called from inside its own module or loss_fn, which would wait "
-                "for itself. Call the module there instead."
-            )
+            self._refuse_worker(nested=nested)
+        for *_, transaction in self._attempts.copy() if nested else ():
+            transaction.commit_before_nested_call()
+        with DeferredInterrupt():
+            # The call that holds the lock may be waiting for this thread of autograd's.
+            while not self.lock.acquire(timeout=0 if nested else 0.1):
+                if nested:
+                    self._spare = self._spare or Runtime(self.settings, self)
+                    return self._spare.run(module, args, kwargs, scale_loss)
+                check_interrupt()
+            try:
+                return self._run(module, args, kwargs, scale_loss)
+            finally:
+                self.lock.release()
+
+    def _refuse_worker(self, *, nested: bool) -> NoReturn:
+        for call, was_external, _ in self._attempts[-1:] if nested else ():
+            if not was_external:
+                call.effects.external = True  # so backward is left to autograd's own threads
+                raise _CalledFromBackwardError
+        raise RuntimeError(
+            "the wrapper was called from inside its own module or loss_fn, which would wait "
+            "for itself. Call the module there instead."
+        )
+
+    def _run(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        scale_loss: ScaleLoss | None,
+    ) -> Any:
         with self.calling(module, args, kwargs, scale_loss) as call:
-            result, record = RetryLoop(call).run(run_step)
+            result, record = self._repeats.run(call, lambda: RetryLoop(call).run(self._attempt))
             self.steps.add(record)
         return result
+
+    def _attempt(self, call: CallContext, transaction: Transaction) -> tuple[Any, StepRecord]:
+        self._attempts.append((call, call.effects.external, transaction))
+        try:
+            return run_step(call, transaction)
+        finally:
+            self._attempts.pop()
 
     @contextlib.contextmanager
     def calling(
@@ -62,7 +112,9 @@ class Runtime:
         scale_loss: ScaleLoss | None,
     ) -> Iterator[CallContext]:
         with self.lock:
-            request = self.requests.build(module, args, kwargs, scale_loss)
+            request = self._repeats.with_same_split(
+                self.requests.build(module, args, kwargs, scale_loss)
+            )
             cached = self.probes.entry(request)
             self.memory.begin_call()
             try:
@@ -77,6 +129,8 @@ class Runtime:
 
     def release(self, module: nn.Module) -> None:
         """This lets go of tensors that `module` no longer has, and of other devices' copies."""
+        if self._spare is not None:
+            self._spare.release(module)
         if not self.lock.acquire(blocking=False):
             return  # a call is running, and may be waiting for this very thread
         try:

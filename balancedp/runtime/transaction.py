@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from balancedp._torch_compat import profiler_label
+from balancedp.request.interrupts import check_interrupt, uninterrupted
 
 
 class Phase(enum.IntEnum):
@@ -27,6 +28,7 @@ class Transaction:
         self.phase = Phase.SPLIT
         self._writes: list[Callable[[], None]] = []
         self._undos: list[Callable[[], None]] = []
+        self._delivering = False  # gradients are on their way, so the user's hooks may run
 
     def __enter__(self) -> None:
         pass
@@ -40,7 +42,10 @@ class Transaction:
 
     def enter(self, phase: Phase) -> AbstractContextManager[Any]:
         """This advances to `phase`, and returns a context that labels it for torch.profiler."""
+        if phase <= Phase.REDUCE:  # from there on, a Ctrl-C waits for the step to finish
+            check_interrupt()
         self.advance(phase)
+        self._delivering |= phase is Phase.BACKWARD
         return profiler_label(f"balancedp::{phase.name.lower()}")
 
     def gradients_leave(self) -> None:
@@ -56,12 +61,20 @@ class Transaction:
         self._undos.append(undo)
 
     def commit(self) -> None:
-        self.advance(Phase.COMMIT)
-        while self._writes:
-            self._writes.pop(0)()
-        self._undos.clear()
+        with uninterrupted():
+            self.advance(Phase.COMMIT)
+            while self._writes:
+                write, self._delivering = self._writes.pop(0), True
+                write()
+            self._undos.clear()
+
+    def commit_before_nested_call(self) -> None:
+        """A call from this step's backward pass must find the buffers as its forward left them."""
+        if self._delivering:
+            self.commit()
 
     def rollback(self) -> None:
-        self._writes.clear()
-        while self._undos:
-            self._undos.pop()()
+        with uninterrupted():
+            self._writes.clear()
+            while self._undos:
+                self._undos.pop()()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,9 +13,11 @@ import torch
 from balancedp.hardware.cores import divide_cores, pin_thread
 from balancedp.hardware.devices import CPU
 from balancedp.request.caller import CallerState
+from balancedp.request.interrupts import interruptible
 
 T = TypeVar("T")
 _thread = threading.local()
+_THREAD_COUNT = threading.Lock()  # torch's default for new threads, which pinning changes
 
 
 class Workers:
@@ -23,16 +26,17 @@ class Workers:
     The threads start on first use, and end when this object is collected.
     """
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device], like: "Workers | None" = None) -> None:
+        """`like` are other workers of the same wrapper."""
         self._devices = devices
         self._pools: dict[int, ThreadPoolExecutor] = {}
         self._process = os.getpid()
-        self._name = object()
+        self._name: object = object() if like is None else like._name
 
     @property
     def is_current(self) -> bool:
-        """This is true if the calling thread is one of the workers."""
-        return getattr(_thread, "owner", None) is self._name
+        """This is true if the calling thread is one of the workers, or one of them waits for it."""
+        return self._name in getattr(_thread, "owners", ())
 
     def run(
         self,
@@ -48,14 +52,16 @@ class Workers:
         """
         futures: dict[int, Future[None]] = {}
         boxes: dict[int, list[Any]] = {k: [job] for k, job in jobs.items()}
+        owners = (*getattr(_thread, "owners", ()), self._name)
+        # Ctrl-C inside a future's own wait could leave its lock held.
+        done = queue.SimpleQueue[object]()
         try:
             for k, box in boxes.items():
                 device, pool = self._devices[k], self._pool(k)
-                futures[k] = pool.submit(_attempt, box, state, device, stop)
+                futures[k] = pool.submit(_attempt, box, state, device, stop, owners, done)
                 if in_turn:
-                    futures[k].result()
-            for future in futures.values():
-                future.result()
+                    _await(done, 1)
+            _await(done, 0 if in_turn else len(futures))
             return {k: box.pop() for k, box in boxes.items()}
         except BaseException:
             stop.set()
@@ -66,36 +72,46 @@ class Workers:
         if self._process != os.getpid():  # threads do not survive a fork
             self._pools, self._process = {}, os.getpid()
         if device_index not in self._pools:
-            pool = ThreadPoolExecutor(1, f"balancedp-{device_index}", _adopt, (self._name,))
+            pool = ThreadPoolExecutor(1, f"balancedp-{device_index}")
             sharing = [k for k, device in enumerate(self._devices) if device == CPU]
             if device_index in sharing and len(sharing) > 1:
-                threads = torch.get_num_threads()
                 cores = divide_cores(len(sharing))[sharing.index(device_index)]
-                try:
-                    pool.submit(pin_thread, cores, threads // len(sharing)).result()
-                finally:
-                    torch.set_num_threads(threads)
+                with _THREAD_COUNT:
+                    threads = torch.get_num_threads()
+                    try:
+                        pool.submit(pin_thread, cores, threads // len(sharing)).result()
+                    finally:
+                        torch.set_num_threads(threads)
             self._pools[device_index] = pool
         return self._pools[device_index]
 
 
-def _adopt(name: object) -> None:
-    _thread.owner = name
+def _await(done: queue.SimpleQueue[object], count: int) -> None:
+    with interruptible():
+        for _ in range(count):
+            done.get()
 
 
 def _attempt(
-    box: list[Any], state: CallerState, device: torch.device, stop: threading.Event
+    box: list[Any],
+    state: CallerState,
+    device: torch.device,
+    stop: threading.Event,
+    owners: tuple[object, ...],
+    done: queue.SimpleQueue[object],
 ) -> None:
     """This replaces the job in `box` with its result or its error.
 
     The pool holds arguments and results after the caller has gone on, and so would hold tensors.
     """
+    _thread.owners = owners
     try:
         with state.entered(device):
             box.append(box.pop()())
     except BaseException as error:
         stop.set()
         box.append(error)
+    done.put(None)
 
 
 def blame(error: BaseException, where: str) -> BaseException:
