@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from balancedp.batch.flatten import FlatArguments, holds_batch, is_graph_batch
 from balancedp.batch.roles import BatchLayout, BatchParser, Kind, Role, Stated
-from balancedp.batch.traits import trait
-from balancedp.batch.tree import Path, dotted, is_cache, parts, tensors_in, transform, walk
+from balancedp.batch.traits import KeyFilter, trait
+from balancedp.batch.tree import Path, dotted, is_cache, tensors_in
 
 BatchDims = Mapping[str | int, Stated]
 Leaves = list[Any]
@@ -42,13 +44,21 @@ class Batch:
         self._template: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
         self._names = dict(enumerate(names))
         self._batch_dims = {self._spelled(str(key)): value for key, value in batch_dims.items()}
-        self._whole = self._is_items if "items" in batch_dims.values() else None
-        found = list(walk(self._template, whole=self._whole))
-        self.paths = [path for path, _ in found]
-        self.leaves: Leaves = [leaf for _, leaf in found]
+        self._items = [name for name, dim in self._batch_dims.items() if dim == "items"]
+        self._flat = FlatArguments(self._template, self._is_items, self._leads_to_items)
+        self.paths = self._flat.paths
+        self.leaves: Leaves = self._flat.leaves
         self.names = [self._spelled(dotted(path)) for path in self.paths]
-        self.layout = BatchLayout(0, (Role(Kind.SHARED),) * len(found))
+        self.layout = BatchLayout(0, (Role(Kind.SHARED),) * len(self.leaves))
+        self._sample_keys: set[Path] = set()  # the paths that end in one
         self.unreadable: str | None = None  # the error of a `read` that the caller got over
+
+    def find_sample_keys(self, keys: KeyFilter) -> None:
+        """This finds the dicts' keys that change from call to call, such as the samples' ids."""
+        for path, (container, contents) in self._flat.containers.items():
+            if path and isinstance(container, Mapping):
+                changing = keys.changing(self._general(path), frozenset(contents))
+                self._sample_keys.update((*path, key) for key in changing)
 
     def read(self, parser: BatchParser) -> None:
         """This finds the batch in the arguments. Until then everything counts as shared."""
@@ -82,15 +92,20 @@ class Batch:
     def signature(self) -> Hashable:
         """A signature is what must stay the same for the module's results to keep their meaning."""
         entries = zip(self.paths, self.names, self.leaves, self.layout.roles, strict=True)
-        found = {
-            name: (role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad)
-            if isinstance(leaf, Tensor)
-            else trait(leaf)
-            for path, name, leaf, role in entries
-            # What a list holds is data, such as file names.
-            if isinstance(leaf, Tensor) or not any(isinstance(key, int) for key in path[1:])
-        }
-        return frozenset(found), tuple(found[name] for name in sorted(found))
+        found: dict[str, Hashable] = {}
+        by_sample: set[Hashable] = set()
+        for path, name, leaf, role in entries:
+            general = self._general(path)
+            if isinstance(leaf, Tensor):
+                form = role.kind, leaf.dtype, leaf.dim(), leaf.requires_grad
+                if general is path:
+                    found[name] = form
+                else:
+                    by_sample.add((general, form))
+            # What a list holds is data, such as file names, and so is what a sample's key does.
+            elif general is path and not any(isinstance(key, int) for key in path[1:]):
+                found[name] = trait(leaf)
+        return frozenset([*found, *by_sample]), tuple(found[name] for name in sorted(found))
 
     def sample_shape(self) -> tuple[float, ...]:
         """The result counts the elements that a sample has in each argument that is cut."""
@@ -116,16 +131,17 @@ class Batch:
             name = self._spelled(dotted(path))
             if name in self._batch_dims or isinstance(value, Tensor | torch.nn.Module):
                 continue
-            contents = parts(value)
-            if contents is None:
-                arrays = [value, *getattr(value, "__dict__", {}).values()]
-                shapes = [a.shape for a in arrays if isinstance(a, Tensor | np.ndarray)]
-                if any(shape[:1] == (self.size,) for shape in shapes):
-                    return name, "make it a tensor, a dict or a dataclass"
-            elif len(contents) == self.size and _looks_like_items(value):
+            if self._general(path) is not path:
+                continue  # no name in batch_dims could refer to it
+            if _looks_like_items(value, self.size):
                 return name, f"pass batch_dims={{{name!r}: 'items'}}"
-            else:
-                pending += [((*path, key), item) for key, item in contents.items()]
+            if path in self._flat.containers:
+                pending += [((*path, k), v) for k, v in self._flat.containers[path][1].items()]
+                continue
+            arrays = [value, *getattr(value, "__dict__", {}).values()]
+            shapes = [a.shape for a in arrays if isinstance(a, Tensor | np.ndarray)]
+            if any(shape[:1] == (self.size,) for shape in shapes):
+                return name, "make it a tensor, a dict or a dataclass"
         return None
 
     def shard(self, device: int, start: int, size: int) -> Leaves:
@@ -162,9 +178,7 @@ class Batch:
 
     def arguments(self, leaves: Leaves) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """This rebuilds the call's `args` and `kwargs` with other leaves."""
-        remaining, built = iter(leaves), dict(self._template)
-        if leaves is not self.leaves:
-            built = transform(built, lambda *_: next(remaining), whole=self._whole)
+        built = dict(self._template) if leaves is self.leaves else self._flat.rebuilt(leaves)
         args = tuple(built.pop(position) for position in range(self._count))
         return args, built
 
@@ -174,13 +188,24 @@ class Batch:
         return self._names.get(int(head), head) + dot + rest if head.isdecimal() else name
 
     def _is_items(self, path: Path) -> bool:
-        return self._batch_dims.get(self._spelled(dotted(path))) == "items"
+        return bool(self._items) and self._spelled(dotted(path)) in self._items
+
+    def _leads_to_items(self, path: Path) -> bool:
+        return any(name.startswith(f"{self._spelled(dotted(path))}.") for name in self._items)
+
+    def _general(self, path: Path) -> Path:
+        """This puts "*" for each sample's key. It returns `path` itself if there is none."""
+        if not self._sample_keys:
+            return path
+        marks = [path[: k + 1] in self._sample_keys for k in range(len(path))]
+        pairs = zip(marks, path, strict=True)
+        return tuple("*" if mark else key for mark, key in pairs) if any(marks) else path
 
 
-def _looks_like_items(value: Any) -> bool:
+def _looks_like_items(value: Any, size: int) -> bool:
     if type(value) is tuple:  # a DataLoader collates strings into one; numbers are likely a shape
-        return all(isinstance(item, str) for item in value)
-    return isinstance(value, list) and not tensors_in(value)
+        return len(value) == size and all(map(isinstance, value, repeat(str)))
+    return isinstance(value, list) and len(value) == size and not holds_batch([value])
 
 
 def _refuse_uncuttable(name: str, leaf: Any) -> None:
@@ -191,7 +216,7 @@ def _refuse_uncuttable(name: str, leaf: Any) -> None:
             "tensor and the lengths, and pack in forward."
         )
     edges = isinstance(leaf, Tensor) and name.endswith("edge_index") and leaf.shape[:1] == (2,)
-    if edges or any(hasattr(type(leaf), mark) for mark in ("num_graphs", "batch_num_nodes")):
+    if edges or is_graph_batch(type(leaf)):
         raise ValueError(
             f"argument {name!r} belongs to a batch of graphs, whose rows are not samples. Pass a "
             'list of graphs, name it "items" in batch_dims, and collate in forward. For one '

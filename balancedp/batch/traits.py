@@ -7,6 +7,7 @@ from typing import Any
 
 _MOST_ENTRIES = 128  # a larger dict is data
 _MOST_MODES = 16
+_MOST_PLACES = 4096  # that a filter remembers
 
 
 def trait(value: Any, depth: int = 1) -> Hashable:
@@ -48,7 +49,31 @@ class StringFilter:
             return tuple(self.apply(each, (*path, len(traits), k)) for k, each in enumerate(traits))
         if not isinstance(traits, str):
             return traits
+        if path not in self._seen and len(self._seen) >= _MOST_PLACES:
+            self._seen.clear()
         seen = self._seen.setdefault(path, set())
         if len(seen) < _MOST_MODES:
             seen.add(traits)
         return traits if traits in seen else str
+
+
+class KeyFilter:
+    """A filter tells a dict's fields from keys that are data, such as the ids of its samples."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, list[frozenset[Hashable]]] = {}
+
+    def changing(self, place: Hashable, keys: frozenset[Hashable]) -> frozenset[Hashable]:
+        """The result has those of `keys` that are data. Keys that come back together are fields."""
+        if place not in self._seen and len(self._seen) >= _MOST_PLACES:
+            self._seen.clear()
+        earlier = self._seen.setdefault(place, [keys])
+        if keys in earlier:
+            return frozenset()
+        new = keys - keys.intersection(*earlier)
+        if len(earlier) >= _MOST_MODES:
+            return new
+        earlier.append(keys)
+        # A word may name a task or a head, and so gets the benefit of the doubt.
+        words = all(isinstance(key, str) and key.replace("_", "").isalpha() for key in new)
+        return frozenset() if words else new

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections import UserDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any
 
 import torch
@@ -42,9 +43,20 @@ def parts(value: Any, *, result: bool = False) -> dict[Hashable, Any] | None:
     return None
 
 
+@functools.lru_cache(maxsize=1024)
+def is_container_type(kind: type) -> bool:
+    """This is true if `parts` may find contents in an argument of this type."""
+    collection = issubclass(kind, Mapping | tuple | list) or dataclasses.is_dataclass(kind)
+    return (collection or is_cache_type(kind)) and not issubclass(kind, _ATOMS)
+
+
 def is_cache(value: Any) -> bool:
     """A cache is one of transformers' caches of keys and values, or a layer of one."""
-    return hasattr(type(value), "get_seq_length")
+    return is_cache_type(type(value))
+
+
+def is_cache_type(kind: type) -> bool:
+    return hasattr(kind, "get_seq_length")
 
 
 def remake(template: Any, contents: dict[Any, Any]) -> Any:
@@ -55,6 +67,7 @@ def remake(template: Any, contents: dict[Any, Any]) -> Any:
     if isinstance(template, dict | UserDict):
         with contextlib.suppress(TypeError):  # it may be read-only
             return _refilled(template, contents)
+        contents = {**template, **contents}
     if isinstance(template, Mapping):
         try:
             return kind(contents)
@@ -88,6 +101,50 @@ def _refilled(template: Any, contents: dict[Any, Any]) -> Any:
     return duplicate
 
 
+class Cycles:
+    """This lets one traversal meet a container inside itself, and gives a copy the same cycles."""
+
+    def __init__(self) -> None:
+        self._entered: dict[int, Any] = {}  # by id; holding them keeps the ids apart
+        self._copies: dict[int, Any] = {}
+        self._found = False
+
+    def enter(self, container: Any) -> bool:
+        """The result is false if the container has been visited, and must be passed over."""
+        if id(container) in self._entered:
+            self._found = True
+            return False
+        if not isinstance(container, tuple):  # every cycle has a container that can be refilled
+            self._entered[id(container)] = container
+        return True
+
+    def copy_of(self, container: Any) -> Any:
+        """The copy of a container that `enter` refused gets its contents in `leave`."""
+        if id(container) not in self._copies:
+            self._copies[id(container)] = copy.copy(container)
+        return self._copies[id(container)]
+
+    def leave(self, container: Any, rebuilt: Any = None) -> Any:
+        """The result takes the place of `rebuilt`."""
+        # Beside a cycle, a container is visited once: a graph has exponentially many paths.
+        if not self._found:
+            self._entered.pop(id(container), None)
+            return rebuilt
+        if rebuilt is None or isinstance(container, tuple):
+            return rebuilt
+        early = self._copies.setdefault(id(container), rebuilt)
+        if early is not rebuilt:
+            if isinstance(early, list):
+                early[:] = rebuilt
+            elif isinstance(early, MutableMapping):
+                for key, item in rebuilt.items():
+                    early[key] = item
+            else:
+                for name, item in (parts(rebuilt, result=True) or {}).items():
+                    object.__setattr__(early, str(name), item)
+        return early
+
+
 def walk(
     value: Any,
     path: Path = (),
@@ -99,12 +156,29 @@ def walk(
 
     A container at a path for which `whole` holds is a leaf.
     """
+    found: list[tuple[Path, Any]] = []
+    _walk(value, path, result, whole, Cycles(), found)
+    return iter(found)
+
+
+def _walk(
+    value: Any,
+    path: Path,
+    result: bool,
+    whole: Callable[[Path], bool] | None,
+    cycles: Cycles,
+    found: list[tuple[Path, Any]],
+) -> None:
     contents = None if whole is not None and whole(path) else parts(value, result=result)
     if contents is None:
-        yield path, value
-    else:
+        found.append((path, value))
+    elif cycles.enter(value):
         for key, item in contents.items():
-            yield from walk(item, (*path, key), result=result, whole=whole)
+            if isinstance(item, _ATOMS):
+                found.append(((*path, key), item))
+            else:
+                _walk(item, (*path, key), result, whole, cycles, found)
+        cycles.leave(value)
 
 
 def transform(
@@ -116,23 +190,50 @@ def transform(
     whole: Callable[[Path], bool] | None = None,
 ) -> Any:
     """The result is `value` with `change(path, leaf)` for each leaf, in the order of `walk`."""
-    contents = None if whole is not None and whole(path) else parts(value, result=result)
+
+    def contents_at(path: Path, value: Any) -> dict[Hashable, Any] | None:
+        return None if whole is not None and whole(path) else parts(value, result=result)
+
+    return rebuild(value, change, path, contents_at, Cycles())
+
+
+def rebuild(
+    value: Any,
+    change: Callable[[Path, Any], Any],
+    path: Path,
+    contents_at: Callable[[Path, Any], dict[Hashable, Any] | None],
+    cycles: Cycles,
+) -> Any:
+    """This is `transform` over the entries that `contents_at` picks. The others stay."""
+    contents = None if isinstance(value, _ATOMS) else contents_at(path, value)
     if contents is None:
         return change(path, value)
+    if not cycles.enter(value):
+        return cycles.copy_of(value)
     changed = {
-        key: transform(item, change, (*path, key), result=result, whole=whole)
+        key: rebuild(item, change, (*path, key), contents_at, cycles)
         for key, item in contents.items()
     }
     if type(value) not in (list, dict) and all(changed[k] is v for k, v in contents.items()):
-        return value  # no need to know how to build it
-    return remake(value, changed)
+        return cycles.leave(value, value)  # no need to know how to build it
+    in_place = isinstance(value, dict | UserDict) and type(value) is not dict  # `remake` copies it
+    if isinstance(value, list | tuple | Mapping) and len(changed) < len(value) and not in_place:
+        changed = {**(parts(value) or {}), **changed}
+    return cycles.leave(value, remake(value, changed))
 
 
 def tensors_in(value: Any, *, result: bool = False) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if not result and _is_flat(value):
+        return [leaf for leaf in value if isinstance(leaf, Tensor)]
     return [leaf for _, leaf in walk(value, result=result) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any], *, result: bool = False) -> Any:
+    if not result and _is_flat(value):
+        return [change(leaf) if isinstance(leaf, Tensor) else leaf for leaf in value]
+
     def visit(_: Path, leaf: Any) -> Any:
         return change(leaf) if isinstance(leaf, Tensor) else leaf
 
@@ -143,6 +244,11 @@ def with_tensors(value: Any, tensors: Iterable[Tensor], *, result: bool = False)
     """This is the inverse of `tensors_in`."""
     remaining = iter(tensors)
     return map_tensors(value, lambda _: next(remaining), result=result)
+
+
+def _is_flat(value: Any) -> bool:
+    """A batch's leaves are such a list, and a step goes over them many times."""
+    return type(value) is list and not any(map(is_container_type, map(type, value)))
 
 
 def dotted(path: Path) -> str:

@@ -8,11 +8,13 @@ from torch import nn
 
 from balancedp.batch.roles import BatchParser
 from balancedp.batch.split import Batch, positional_names
+from balancedp.batch.traits import KeyFilter
 from balancedp.batch.tree import tensors_in
 from balancedp.comm.peers import PeerCopyChecker
 from balancedp.replica.compiling import refuse_cuda_graphs
 from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.caller import CallerState
+from balancedp.request.interrupts import interruptible
 from balancedp.request.request import Goal, Request
 from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
@@ -25,7 +27,7 @@ class RequestBuilder:
     def __init__(self, settings: Settings, warn: Warn) -> None:
         self._settings, self._warn = settings, warn
         self._parser = BatchParser(len(settings.devices), settings.dim)
-        self._peers = PeerCopyChecker()
+        self._keys, self._peers = KeyFilter(), PeerCopyChecker()
         self._snapshot: ModuleSnapshot | None = None
         self._snapshot_is_new = False  # it was taken for the latest call
         self._names: tuple[Any, list[str]] = None, []
@@ -51,11 +53,13 @@ class RequestBuilder:
         snapshot = self._snapshot_of(module, settings.loss_fn if goal is Goal.LOSS else None)
         self._check_module(snapshot, runs_backward=scale_loss is not None)
         batch = Batch(args, kwargs, self._positional_names(module), settings.batch_dims)
+        batch.find_sample_keys(self._keys)
         self._find_samples(batch)
         # The CPU needs no stream, and a meta tensor has none.
         inputs = {t.device for t in tensors_in(batch.leaves) if t.device.index is not None}
         used = {*settings.devices, settings.output_device, *inputs}
-        self._peers.prepare(used, self._warn)
+        with interruptible():  # its test of the copies may hang
+            self._peers.prepare(used, self._warn)
         return Request(settings, snapshot, batch, CallerState(used), goal, scale_loss)
 
     def end_call(self) -> None:
