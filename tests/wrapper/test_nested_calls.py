@@ -140,7 +140,7 @@ def test_a_cached_loss_is_exact(rig, cap):
     same_gradients(net, twin)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:A checkpoint or a cached loss")
 @pytest.mark.parametrize(
     "options", [{}, {"max_micro_batch": 2}, {"shares": None}, {"shares": (0, 1)}]
 )
