@@ -13,7 +13,7 @@ from balancedp.batch.derivation import Derivation
 from balancedp.batch.formula import Formula, Scaling
 from balancedp.batch.rules import Join, Rule, Rules, for_output
 from balancedp.batch.scalars import ScalarInference, Trial
-from balancedp.batch.tree import Path, parts, walk
+from balancedp.batch.tree import Cycles, Path, parts, walk
 
 ReductionOption = str | Mapping[Any, str]
 _MOST_FORMULAS = 8
@@ -28,6 +28,7 @@ class RuleInference:
         self._trials, self._reduction = trials, reduction
         self._dim, self._tolerance = dim, tolerance
         self.rules: Rules = {}
+        self._cycles = Cycles()
         self._visit((), [trial.value for trial in trials])
 
     def rows(self) -> Iterator[tuple[Path, Tensor, Tensor]]:
@@ -62,10 +63,13 @@ class RuleInference:
             self.rules[path] = Rule(Join.ITEMS)
             return
         contents = [parts(value, result=True) for value in values]
+        if contents[2] is None or not self._cycles.enter(union):
+            return
         # Results of different structure get no rule here, and an error when they are joined.
-        for key in contents[2] or ():
+        for key in contents[2]:
             if all(each is not None and key in each for each in contents):
                 self._visit((*path, key), [each[key] for each in contents if each])
+        self._cycles.leave(union)
 
     def _tensor_rule(self, path: Path, values: list[Tensor]) -> Rule:
         first, second, union = (value.shape for value in values)

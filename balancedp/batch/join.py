@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from balancedp.batch.rules import (
     Rules,
     output_name,
 )
-from balancedp.batch.tree import Path, is_cache, parts, remake, tensors_in, with_tensors
+from balancedp.batch.tree import Cycles, Path, is_cache, parts, remake, tensors_in, with_tensors
 from balancedp.reduce import weighted_sum
 
 
@@ -38,6 +38,7 @@ class Joiner:
     dim: int
     entries: int  # a scalar comes back with this many, one for each device; with 1, as it is
     as_stock: bool
+    cycles: Cycles = field(default_factory=Cycles)
 
     def join(self) -> Any:
         return self._visit((), [piece.value for piece in self.pieces])
@@ -55,11 +56,13 @@ class Joiner:
             return first
         tables = [each for each in contents if each is not None]
         if len(tables) == len(values) and all(t.keys() == tables[0].keys() for t in tables):
+            if not self.cycles.enter(first):
+                return self.cycles.copy_of(first)
             inner = replace(self, entries=1) if is_cache(first) else self
             joined = {
                 key: inner._visit((*path, key), [t[key] for t in tables]) for key in tables[0]
             }
-            return remake(first, joined)
+            return self.cycles.leave(first, remake(first, joined))
         if not self.as_stock:
             raise OutputMismatchError(path)
         raise ValueError(

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from balancedp.batch.split import Batch
 from balancedp.batch.tree import map_tensors
 from balancedp.distributed.group_state import RankGroupState
 from balancedp.distributed.nodes import Factor, reweigh
 from balancedp.distributed.step import RankCall
 from balancedp.hardware.memory import is_out_of_memory
+from balancedp.request.interrupts import uninterrupted
 from balancedp.request.request import Goal
 from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
@@ -54,7 +56,8 @@ class RankRuntime:
             return reweigh(tensor, inverse) if crosses else tensor
 
         if torch.is_grad_enabled():
-            args, kwargs = map_tensors((args, kwargs), unweighed)
+            batch = Batch(args, kwargs, (), {})  # it passes over large shared arguments
+            args, kwargs = batch.arguments(map_tensors(batch.leaves, unweighed))
         with self.local.calling(module, args, kwargs, scale_loss) as context:
             call = RankCall(context, self.group)
             result = call.run()
@@ -77,7 +80,7 @@ class RankRuntime:
                 "so forward_backward has nothing to differentiate. Call super().forward(...) in it."
             )
         # DDP writes the gradients as backward runs, so a failure clears them on every rank.
-        with call.transaction.enter(Phase.BACKWARD):
+        with uninterrupted(), call.transaction.enter(Phase.BACKWARD):
             try:
                 result = map_tensors(box[0], Tensor.detach, result=True)
                 box[0] = differentiable_loss(box[0])
@@ -86,8 +89,8 @@ class RankRuntime:
             except BaseException:
                 call.transaction.rollback()
                 raise
-        with call.transaction.enter(Phase.COMMIT):
-            call.transaction.commit()
+            with call.transaction.enter(Phase.COMMIT):
+                call.transaction.commit()
         return result
 
     def _differentiate(self, call: RankCall, box: list[Tensor]) -> None:

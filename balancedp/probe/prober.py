@@ -4,7 +4,6 @@ A probe's size is counted in units of `multiple_of` samples.
 """
 
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -28,6 +27,7 @@ from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.compiling import stance
 from balancedp.request.caller import CallerState
 from balancedp.request.request import BadCountError, Request
+from balancedp.request.warn import quietly
 
 T = TypeVar("T")
 _Job = Callable[[torch.device, SideEffects], T]  # it notes in the second what it sees
@@ -178,11 +178,10 @@ class Prober:
 
     def _run(self, device_index: int, device: torch.device, job: _Job[T]) -> T | Exception:
         effects = self._known.effects.copy()  # the worker's own
-        jobs = {device_index: partial(job, device, effects)}
         # What torch says of such odd passes would only alarm the user.
-        quiet = warnings.catch_warnings(action="ignore")
+        jobs = {device_index: partial(quietly, job, device, effects)}
         caller = self._request.caller
-        with profiler_label("balancedp::probe"), stance("force_eager"), quiet:
+        with profiler_label("balancedp::probe"), stance("force_eager"):
             seen = self._workers.run(jobs, caller, threading.Event()).pop(device_index)
         self._known.effects.merge(effects)
         if not isinstance(seen, BaseException):

@@ -58,7 +58,8 @@ class Sandbox:
         monitor = OpMonitor(self._params, self._effects, still=still, own=self._own)
         state = RandomState(self.device, host=True)
         try:
-            with monitor:
+            # `inference_mode(False)` hands backward to autograd's threads, and one may be waiting.
+            with monitor, torch.autograd.set_multithreading_enabled(False):
                 yield monitor
         finally:
             drew = state.device_has_drawn()

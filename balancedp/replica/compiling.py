@@ -5,12 +5,18 @@ worker runs. New shapes run one worker at a time, and at other times nothing is 
 """
 
 import contextlib
-from collections.abc import Hashable
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import torch
 
 from balancedp._torch_compat import compiler_stance
+
+Stance = Literal["force_eager", "eager_on_recompile"]
+_changing = threading.Lock()
+_wanted: list[Stance] = []  # the stances of the calls that are running, in any thread
+_in_force = contextlib.ExitStack()
 
 
 def refuse_cuda_graphs(compiled: Any) -> None:
@@ -22,17 +28,28 @@ def refuse_cuda_graphs(compiled: Any) -> None:
         )
 
 
-def stance(
-    name: Literal["force_eager", "eager_on_recompile"], needed: bool = True
-) -> contextlib.AbstractContextManager[Any]:
-    """A stance holds for the whole process, so only the calling thread sets it.
+@contextlib.contextmanager
+def stance(name: Stance, needed: bool = True) -> Iterator[None]:
+    """A stance holds for the whole process, so it lasts until the last thread is done with it.
 
     The user's own choice stands.
     """
-    if not needed or compiler_stance() != "default":
-        return contextlib.nullcontext()
-    chosen: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance(name)
-    return chosen
+    if needed:
+        _change_stance(_wanted.append, name)
+    try:
+        yield
+    finally:
+        if needed:
+            _change_stance(_wanted.remove, name)
+
+
+def _change_stance(edit: Callable[[Stance], None], name: Stance) -> None:
+    with _changing:
+        edit(name)
+        _in_force.close()
+        if _wanted and compiler_stance() == "default":
+            strictest: Stance = "force_eager" if "force_eager" in _wanted else _wanted[0]
+            _in_force.enter_context(torch.compiler.set_stance(strictest))
 
 
 class CompiledShapes:

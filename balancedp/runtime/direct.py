@@ -8,6 +8,7 @@ from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.comm.copies import send
 from balancedp.replica.buffers import save_buffers
+from balancedp.request.interrupts import interruptible
 from balancedp.request.request import Goal, Request
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.record import StepRecord
@@ -26,7 +27,7 @@ def _forward(request: Request, transaction: Transaction) -> Piece:
     try:
         if not settings.in_place and any(t.device != device for t in tensors_in(leaves)):
             leaves = map_tensors(leaves, lambda tensor: send(tensor, device))
-        with request.caller.streams.entered(device), request.ambient():
+        with request.caller.streams.entered(device), request.ambient(), interruptible():
             value, target = request.forward(request.snapshot.module, leaves)
             if request.goal is Goal.LOSS and settings.loss_fn is not None:
                 value = settings.loss_fn(value, *target)
