@@ -27,6 +27,7 @@ _Key = tuple[int, int]  # a layer's position among the modules, and which of its
 _Seen = dict[_Key, tuple[int, Tensor, Tensor]]  # values in each channel, means and variances
 _MOST_PARTS = 8  # that wait to be pooled
 _REPLACE = 1.0  # the momentum with which the layer's kernel leaves a batch's statistics behind
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _FORWARD = BatchNormBase.forward
 _placing = operator.attrgetter("dtype", "device")
 
@@ -57,6 +58,13 @@ def is_scripted_batch_norm(module: nn.Module) -> bool:
     return name.startswith(("BatchNorm", "SyncBatchNorm")) and getattr(module, "training", False)
 
 
+def is_statistic(module: nn.Module, name: str) -> bool:
+    """This is true of a buffer that BatchNorm keeps for itself."""
+    return name in _STATISTICS and (
+        isinstance(module, BatchNormBase) or is_scripted_batch_norm(module)
+    )
+
+
 def tracking(modules: Sequence[nn.Module]) -> list[int]:
     """The result has the positions of the layers that update their running statistics."""
     layers = ((k, module) for k, module in enumerate(modules) if isinstance(module, BatchNormBase))
@@ -81,11 +89,15 @@ class BatchNormStats:
         """
         seen: _Seen = {}
         taps = [_tap(seen, position, replicas[position]) for position in layers]
+        hooked = (replicas[k] for k, tap in zip(layers, taps, strict=True) if tap[1] != "forward")
+        momenta = [(layer, layer.momentum) for layer in hooked]
         try:
             yield
         finally:
             for table, key in taps:  # a checkpoint's recomputation does not count
                 table.pop(key, None)
+            for layer, momentum in momenta:
+                layer.momentum = momentum
         seen = {key: each for key, each in seen.items() if each[0]}
         if seen:
             counts, means, variances = zip(*seen.values(), strict=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import in_checkpoint
+from balancedp._torch_compat import in_checkpoint, untracked
 from balancedp.batchnorm.interception import BatchNormMode, NormCall
 from balancedp.comm.copies import send
 from balancedp.hardware.timer import Timer
@@ -101,5 +101,6 @@ def _combine(call: NormCall, counts: list[int], moments: list[Tensor]) -> Tensor
     if call.running_mean is not None and call.running_var is not None:
         unbiased = variance.detach() * (total / (total - 1))
         for running, new in ((call.running_mean, mean.detach()), (call.running_var, unbiased)):
-            running.lerp_(new.to(running.dtype), call.momentum)
+            with untracked():  # as in the layer's kernel
+                running.lerp_(new.to(running.dtype), call.momentum)
     return torch.stack([mean, variance])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import buffers_of
 from balancedp.batch.graph import leaves_behind
 from balancedp.batch.rules import find_loss, output_name
 from balancedp.batch.tree import Path, map_tensors, walk
@@ -19,7 +20,10 @@ from balancedp.planning.plan import Plan
 from balancedp.probe.monitor import OpMonitor
 from balancedp.probe.sandbox import Sandbox
 from balancedp.probe.side_effects import SideEffects
+from balancedp.replica.changes import was_rebuilt
+from balancedp.replica.imprint import Imprint, put
 from balancedp.replica.replica import Replica
+from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.request import Goal, Request
 
 # It runs the batch split on the replica, and gives the result, the plan, and any warnings.
@@ -60,7 +64,7 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
     batch, settings, effects = request.batch, request.settings, SideEffects()
     sandbox = Sandbox(request.snapshot, settings.first_device, effects)
     whole_leaves = batch.leaves if batch.layout.doubt else batch.shard(0, 0, size)
-    replica = sandbox.replica()
+    replica = sandbox.replica(private=True)
     with contextlib.ExitStack() as stack:
         stack.callback(replica.release)
         for device in set(settings.devices):
@@ -68,7 +72,7 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
         with sandbox.watched(still=True) as monitor:
             if request.snapshot.batch_norm:
                 _freeze_batchnorm(request, replica, sandbox.inputs(whole_leaves))
-            state = [tensor.clone() for tensor in replica.buffers]
+            restore = _saved(request.snapshot, replica)
             leaves = map_tensors(sandbox.inputs(whole_leaves), Tensor.clone)
             result, target = request.forward(replica.module, leaves)
             if request.goal is Goal.LOSS:
@@ -79,8 +83,9 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
             wanted = [_gradients(request, replica, expected, each) for each in objectives]
         expected = {path: tensor.detach() for path, tensor in expected.items()}
         del result, leaves, target
-        for tensor, before in zip(replica.buffers, state, strict=True):
-            tensor.data = before
+        buffers = _buffers(request.snapshot, replica)
+        restore()
+        before = _buffers(request.snapshot, replica)
         for position in effects.written:
             replica.params[position].data = replica.params[position].detach().clone()
 
@@ -95,13 +100,56 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
             if path in expected
         }
         errors = {p: _error([actual.get(p)], [tensor]) for p, tensor in expected.items()}
+        after = _buffers(request.snapshot, replica)
+        differing = {
+            name: _update_error(before.get(name), after.get(name), whole)
+            for name, whole in buffers.items()
+        }
         gradient_error = math.inf
         if all(p in actual and actual[p].shape == t.shape for p, t in expected.items()):
             with held_still():
                 found = [_gradients(request, replica, actual, each) for each in objectives]
             gradient_error = max(map(_error, found, wanted), default=0.0)
     tolerance = _tolerance(monitor.epsilon, settings.first_device)
-    return _verdict(request, effects, plan, errors, gradient_error, tolerance, notes)
+    return _verdict(request, effects, plan, errors, gradient_error, differing, tolerance, notes)
+
+
+def _saved(snapshot: ModuleSnapshot, replica: Replica) -> Callable[[], None]:
+    """The result puts the replica's buffers, attributes and containers back."""
+    values = [tensor.clone() for tensor in replica.buffers]
+    modules = [replica.modules[k] for k in snapshot.unscripted]
+    containers = [own for _, _, own in replica.containers]
+    imprint = Imprint([*map(vars, modules), *map(buffers_of, modules), *containers])
+
+    def restore() -> None:
+        rebuilt = was_rebuilt(snapshot, replica)
+        for k, key, old, new in imprint.edits():
+            if not (rebuilt and isinstance(new, bool)):  # it may stand for the hooks, which stay
+                put(imprint.containers[k], key, old)
+        for tensor, value in zip(replica.buffers, values, strict=True):
+            tensor.data = value
+
+    return restore
+
+
+def _buffers(snapshot: ModuleSnapshot, replica: Replica) -> dict[str, Tensor]:
+    """These are copies on the host, by name, and include plain attributes that replicas copy."""
+    found = dict(zip(snapshot.buffer_names, replica.buffers, strict=True))
+    for prefix, module in zip(snapshot.prefixes, replica.modules, strict=True):
+        plain = {name: value for name, value in vars(module).items() if prefix + name in found}
+        found |= {prefix + k: value for k, value in (*plain.items(), *buffers_of(module).items())}
+    return {name: t.detach().to("cpu", copy=True) for name, t in found.items() if type(t) is Tensor}
+
+
+def _update_error(before: Tensor | None, split: Tensor | None, whole: Tensor) -> float:
+    """The error is relative to the update, which a slow average makes far less than the value."""
+    if split is None or whole.is_quantized:
+        return 0.0  # it is a stored result, which warns when it is read
+    error = _error([split], [whole])
+    rounding = 4 * torch.finfo(whole.dtype).eps if whole.is_floating_point() else 0.0
+    if error <= rounding or before is None:
+        return error
+    return error / min(1.0, _error([before], [whole]) or 1.0)
 
 
 def _freeze_batchnorm(request: Request, replica: Replica, leaves: list[Any]) -> None:
@@ -212,11 +260,14 @@ def _verdict(
     plan: Plan,
     errors: dict[Path, float],
     gradient_error: float,
+    buffer_errors: dict[str, float],
     tolerance: float,
     notes: list[str],
 ) -> Verdict:
     output_error = max(errors.values(), default=0.0)
-    ok = max(output_error, gradient_error) <= tolerance
+    buffers = [name for name, error in buffer_errors.items() if error > tolerance]
+    results_match = max(output_error, gradient_error) <= tolerance
+    ok = results_match and not buffers
     pieces = [size for sizes in plan.micro_batches for size in sizes]
     lines = [
         f"{'OK' if ok else 'Not OK'}: {sum(pieces)} of {request.batch.size} samples, in pieces of "
@@ -227,7 +278,8 @@ def _verdict(
     if len(pieces) < 2:
         lines.append("The batch ran as one piece, so this says nothing about splitting it.")
     lines += [f"It differs in {output_name(p)}." for p, e in errors.items() if e > tolerance][:3]
-    lines += [] if ok else [_CAUSES]
+    lines += [] if results_match else [_CAUSES]
+    lines += [f"It leaves other values in buffer {name!r}." for name in buffers[:3]]
     if effects.draws_on_device or effects.draws_on_host or effects.dropout:
         lines.append("Random draws were held still. In training each piece draws its own.")
     if request.snapshot.batch_norm:

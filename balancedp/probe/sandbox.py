@@ -6,17 +6,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import (
-    storage_id,
-)
+from balancedp._torch_compat import storage_id
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors
 from balancedp.comm.copies import send
-from balancedp.comm.flat_buffers import FlatBuffers, send_all
+from balancedp.comm.flat_buffers import send_all
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
 from balancedp.probe.monitor import OpMonitor
 from balancedp.probe.side_effects import SideEffects
+from balancedp.replica.buffers import constant_positions, mark_written
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
 
@@ -29,16 +28,19 @@ class Sandbox:
     ) -> None:
         self.device, self._snapshot, self._effects = device, snapshot, effects
         self._params = send_all(snapshot.params, device)
-        self._state = FlatBuffers.pack(snapshot.buffers).to(device)
+        self._state = [send(buffer, device) for buffer in snapshot.buffers]
         self._own: set[int] = set()  # storages that nobody else has
         self._handed: list[Tensor] = []  # the latest replica's parameters
+        self._buffers: list[Tensor] = []  # and its buffers
 
-    def replica(self) -> Replica:
+    def replica(self, *, private: bool = False) -> Replica:
+        """Unless it is `private`, it shares the constant buffers and must run inside `watched`."""
         pairs = zip(self._params, self._snapshot.params, strict=True)
         params = [copy.data.requires_grad_(original.requires_grad) for copy, original in pairs]
-        buffers = self._state.to(self.device, copy=True).unpack()
-        self._own.update(map(storage_id, buffers))
-        self._handed = params
+        shared = () if private else constant_positions(self._snapshot)
+        buffers = [t.data if k in shared else t.clone() for k, t in enumerate(self._state)]
+        self._own.update(storage_id(t) for k, t in enumerate(buffers) if k not in shared)
+        self._handed, self._buffers = params, buffers
         return Replica(self._snapshot, params, buffers)
 
     def inputs(self, leaves: Leaves) -> Leaves:
@@ -66,8 +68,16 @@ class Sandbox:
             self._effects.draws_on_host |= state.host_has_drawn() or (drew and self.device == CPU)
             self._effects.loss_writes_outside |= in_loss and monitor.wrote_outside
             self._effects.written.update(self._rebound())
+            self._note_buffers(monitor.written - {0})
             state.restore()
             monitor.undo()
+
+    def _note_buffers(self, written: set[int]) -> None:
+        snapshot = self._snapshot
+        for k in snapshot.watched_buffers if self._buffers else ():
+            if storage_id(self._buffers[k]) in written:
+                self._effects.written_buffers.add(snapshot.buffer_names[k])
+                mark_written(snapshot.buffers[k])
 
     def _rebound(self) -> list[int]:
         """These parameters were given other data, as in `p.data = ...`, which is no operation."""

@@ -1,8 +1,18 @@
 """This module describes what a module does besides computing its output."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """This says how something that forward leaves on the module depends on the batch."""
+
+    on_values: bool = False  # it is computed from the samples' values
+    differs: bool = False  # between two pieces, as it also does if it follows their sizes
+    read_later: bool = False  # by the next forward
 
 
 @dataclass
@@ -14,6 +24,8 @@ class SideEffects:
     draws_in_checkpoint: set[str] = field(default_factory=set)  # kinds of device
     generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
     written: set[int] = field(default_factory=set)  # positions among the parameters
+    written_buffers: set[str] = field(default_factory=set)  # names
+    state: dict[Hashable, Dependence] = field(default_factory=dict)  # of each kind of change
     dropout: bool = False  # at a rate above 0, also where it was switched off
     loss_writes_outside: bool = False  # as a running metric does, or a critic in a closure
     external: bool = False  # gradients flow to tensors outside the module, loss and arguments

@@ -1,83 +1,107 @@
-"""This module keeps a call's changes to buffers if it succeeds, and undoes them if it fails."""
+"""This module gives passes their buffers, and keeps or undoes their writes to them.
 
-from collections.abc import Callable, Collection
-from typing import Any
+Each pass gets its own copy of the small buffers, and of any that a pass has been seen to write. The
+others are *constant*, and all passes on a device share them.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from balancedp._torch_compat import buffers_of, foreach_copy_, version_of
+from balancedp._torch_compat import foreach_copy_, has_storage, version_of
 from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import FlatBuffers, send_all
 from balancedp.comm.tensor_list import TensorList
-from balancedp.replica.builder import ModuleContents
-from balancedp.replica.rebind import PLAIN
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
 
+_LEAST_BYTES = 32 << 10  # of a constant; watching a smaller one costs more than its copy
+_written = weakref.WeakSet[torch.UntypedStorage]()  # by memory, which outlives any snapshot
+
+
+def constant_positions(snapshot: ModuleSnapshot) -> tuple[int, ...]:
+    buffers, watched = snapshot.buffers, snapshot.watched_buffers
+    large = buffers.kept("large", lambda: [k for k in watched if _is_large(buffers[k])])
+    return tuple(k for k in large if buffers[k].untyped_storage() not in _written)
+
+
+def other_positions(buffers: TensorList, constant: tuple[int, ...]) -> tuple[int, ...]:
+    return buffers.kept(
+        ("all but", constant), lambda: tuple(sorted(set(range(len(buffers))) - set(constant)))
+    )
+
+
+def mark_written(buffer: Tensor) -> None:
+    """From now on the buffer is not constant."""
+    if has_storage(buffer):
+        _written.add(buffer.untyped_storage())
+
+
+def _is_large(tensor: Tensor) -> bool:
+    ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return ordinary and tensor.nbytes >= _LEAST_BYTES
+
+
+@dataclass(frozen=True)
+class DeviceBuffers:
+    """These are a snapshot's buffers on one device, as the call found them."""
+
+    constants: dict[int, Tensor]  # by position, in order
+    others: FlatBuffers
+
+    @classmethod
+    def of(cls, snapshot: ModuleSnapshot) -> "DeviceBuffers":
+        buffers, constant = snapshot.buffers, constant_positions(snapshot)
+        others = buffers.part(other_positions(buffers, constant)) if constant else buffers
+        return cls({k: buffers[k] for k in constant}, FlatBuffers.pack(others))
+
+    def to(self, device: torch.device, *, copy: bool = False) -> "DeviceBuffers":
+        """With `copy`, later calls' writes do not reach the result."""
+        constants = {k: send(tensor, device) for k, tensor in self.constants.items()}
+        return replace(self, constants=constants, others=self.others.to(device, copy=copy))
+
+    def for_one_pass(self, device: torch.device) -> list[Tensor]:
+        if torch.is_inference_mode_enabled():  # its tensors have no versions to show writes
+            with torch.inference_mode(False):
+                return self.for_one_pass(device)
+        buffers = self.others.to(device, copy=True).unpack()
+        for position, tensor in self.constants.items():
+            buffers.insert(position, tensor.detach())
+        return buffers
+
 
 class BufferUpdates:
-    """The updates are a pass's writes to its replica's buffers, held until the call succeeds."""
+    """The updates are the values of one pass's own tensors, held until the call succeeds."""
 
     def __init__(
         self,
         snapshot: ModuleSnapshot,
         replica: Replica,
-        written: Collection[int],
         skip: Collection[int],
-        *,
-        with_loss: bool = True,
+        written: Collection[int] = (),
     ) -> None:
-        """`written` are positions among the parameters, and `skip` among the modules."""
-        replacements = dict(zip(map(id, snapshot.buffers), replica.buffers, strict=True))
-        self._assigned: list[tuple[dict[str, Any], str, Any]] = []
-        pairs = zip(snapshot.modules, replica.modules, snapshot.records, strict=True)
-        copies = dict(replacements)
-        for key in snapshot.views & copies.keys():
-            # Left unchanged, its copy would undo an update of the tensor that it shows.
-            if copies[key].is_inference() or not version_of(copies[key]):
-                del copies[key]
-        for position, (original, module, record) in enumerate(pairs):
-            if not with_loss and position >= snapshot.own_modules:
-                break
-            if position in skip:
-                for buffer in record.buffers.values():
-                    copies.pop(id(buffer), None)
-            elif buffers_of(module) and not isinstance(module, torch.jit.ScriptModule):
-                self._find_assignments(original, module, record, replacements)
-        buffers = snapshot.buffers if with_loss else snapshot.buffers[: snapshot.own_buffers]
-        changed = [(old, copies[id(old)]) for old in buffers if id(old) in copies]
-        changed += [(snapshot.params[k], replica.params[k]) for k in written]
-        self._copies = [(old, new.detach()) for old, new in changed if _can_hold(old, new)]
-
-    def _find_assignments(
-        self,
-        original: nn.Module,
-        module: nn.Module,
-        record: ModuleContents,
-        replacements: dict[int, Tensor],
-    ) -> None:
-        before = len(self._assigned)
-        for name, old in record.buffers.items():
-            new = buffers_of(module).get(name)
-            if old is not None and old.requires_grad:
-                continue
-            if new is not replacements.get(id(old)) or (new is not None and new.shape != old.shape):
-                self._assigned.append((buffers_of(original), name, new))
-        if len(self._assigned) > before:
-            # A replaced cache usually comes with a number that describes it.
-            for name, value in vars(module).items():
-                if type(value) in PLAIN and record.attributes.get(name, value) is not value:
-                    self._assigned.append((vars(original), name, value))
-
-    def prepare(self, first_device: torch.device) -> Callable[[], None]:
-        """This brings the new values over, and returns what writes them without allocating."""
-        assigned = [
-            (table, name, send(new.detach(), first_device) if isinstance(new, Tensor) else new)
-            for table, name, new in self._assigned
+        """`skip` are positions among the buffers, and `written` among the parameters."""
+        pairs = enumerate(zip(snapshot.buffers, replica.buffers, strict=True))
+        changed = [
+            (old, new)
+            for k, (old, new) in pairs
+            # Left unchanged, a view's copy would undo an update of the tensor that it shows.
+            if k not in skip and (id(old) not in snapshot.views or version_of(new))
         ]
+        changed += [(snapshot.params[k], replica.params[k]) for k in written]
+        self._copies = [(old, new.detach()) for old, new in changed if is_writable(old)]
+
+    def prepare(self) -> Callable[[], None]:
+        """This brings the new values over, and returns what writes them without allocating."""
         groups: dict[torch.device, tuple[list[Tensor], list[Tensor]]] = {}
+        resized = []
         for old, new in self._copies:
+            if old.shape != new.shape:
+                resized.append((old, send(new, old.device).clone()))
+                continue
             olds, news = groups.setdefault(old.device, ([], []))
             olds.append(old)
             news.append(new)
@@ -85,40 +109,22 @@ class BufferUpdates:
             copies = [(olds, send_all(news, device)) for device, (olds, news) in groups.items()]
 
         def write() -> None:
-            with torch.inference_mode():  # it may write any tensor
-                for olds, news in copies:
-                    # Through `.data`: most are unchanged, and a live graph may have saved them.
-                    foreach_copy_([old.data for old in olds], news)
-            for table, name, value in assigned:
-                table[name] = value
+            for olds, news in copies:
+                overwrite(olds, news)
+            for old, new in resized:
+                old.data = new
 
         return write
 
 
-def _can_hold(old: Tensor, new: Tensor) -> bool:
-    if old.layout != torch.strided or old.shape != new.shape:
+def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """This writes through `.data`: most are unchanged, and a live graph may have saved them."""
+    with torch.inference_mode():  # it may write any tensor
+        if tensors:
+            foreach_copy_([tensor.data for tensor in tensors], list(values))
+
+
+def is_writable(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_meta or nn.parameter.is_lazy(tensor):
         return False
-    return old.is_contiguous() or 0 not in old.stride()  # an expanded tensor cannot be written
-
-
-def _can_save(tensor: Tensor) -> bool:
-    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta) and _can_hold(tensor, tensor)
-
-
-def save_buffers(snapshot: ModuleSnapshot) -> Callable[[], None]:
-    """The result puts the buffers back, after a pass of the original module itself."""
-    buffers = snapshot.buffers.kept(
-        "restorable", lambda: TensorList(filter(_can_save, snapshot.buffers))
-    )
-    saved = FlatBuffers.pack(buffers).apart()
-
-    def restore() -> None:
-        for module, record in zip(snapshot.modules, snapshot.records, strict=True):
-            if not isinstance(module, torch.jit.ScriptModule):
-                buffers_of(module).update(record.buffers)
-        with torch.inference_mode():
-            for tensor, old in zip(buffers, saved.unpack(), strict=True):
-                if tensor.shape == old.shape:
-                    tensor.data.copy_(old)
-
-    return restore
+    return tensor.is_contiguous() or 0 not in tensor.stride()  # an expanded tensor is not

@@ -1,5 +1,6 @@
 """This module builds a replica's modules all at once, since a loop would hold the GIL longer."""
 
+import copy
 import operator
 import threading
 from collections import OrderedDict, deque
@@ -59,6 +60,12 @@ class ReplicaBuilder:
             if value is not None
         ]
         self._owners, self._names, self._fillings = ([s[k] for s in slots] for k in range(3))
+
+    def with_attribute(self, position: int, name: str, value: Any) -> "ReplicaBuilder":
+        other = copy.copy(self)
+        other._attributes = self._attributes.copy()
+        other._attributes[position] = self._attributes[position] | {name: value}
+        return other
 
     def build(self, tensors: Sequence[Tensor]) -> list[nn.Module]:
         """The new modules hold `tensors`. Their other attributes are the originals' own."""

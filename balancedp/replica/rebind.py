@@ -57,8 +57,9 @@ def _function(function: FunctionType, replacements: Mapping[int, Any], depth: in
     for k, cell in enumerate(cells):
         with contextlib.suppress(ValueError):  # an empty cell
             old = cell.cell_contents
-            # A captured list or dict is often where a hook writes, so it must stay the same one.
-            new = old if isinstance(old, list | dict) else rebind(old, replacements, depth)
+            # A captured list or dict is often where a hook writes, so only the module's own go.
+            stays = isinstance(old, list | dict) and id(old) not in replacements
+            new = old if stays else rebind(old, replacements, depth)
             if new is not old:
                 cells[k], changed = CellType(new), True
     defaults = rebind(function.__defaults__, replacements, depth)

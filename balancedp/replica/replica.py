@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from balancedp._torch_compat import RNN_PARAMS, uncompiled
-from balancedp.replica.rebind import rebind
+from balancedp.replica.imprint import put
+from balancedp.replica.rebind import PLAIN, rebind
 from balancedp.replica.snapshot import ModuleSnapshot
 
 
@@ -27,6 +28,10 @@ class Replica:
         self.modules = builder.build([*params, *buffers])
         self.module = self.modules[0]
         replacements = dict(zip(builder.ids, (*self.modules, *params, *buffers), strict=True))
+        # Each has its attribute's name, the original, and this replica's copy.
+        self.containers = [(name, each, now.copy()) for name, each, now in snapshot.containers()]
+        replacements.update((id(original), own) for _, original, own in self.containers)
+        free = self._rebind_entries(replacements)
         unwrapped = {} if compiled else {id(f): uncompiled(f) for f in snapshot.compiled}
         self._rebound: list[tuple[dict[str, Any], str]] = []
         for position, names in builder.referring:
@@ -34,7 +39,8 @@ class Replica:
             for name in names:
                 old = attributes[name]
                 new = attributes[name] = rebind(unwrapped.get(id(old), old), replacements)
-                if new is not old and not isinstance(new, Tensor) and name != RNN_PARAMS:
+                harmless = isinstance(new, Tensor) or name == RNN_PARAMS or id(new) in free
+                if new is not old and not harmless:
                     self._rebound.append((attributes, name))
         self.loss_fn = rebind(snapshot.loss_fn, replacements)
 
@@ -46,3 +52,22 @@ class Replica:
     def release(self) -> None:
         for attributes, name in self._rebound:
             attributes.pop(name, None)
+
+    def _rebind_entries(self, replacements: dict[int, Any]) -> set[int]:
+        """The result has the ids of the containers that cannot lead back to the replica."""
+        free: set[int] = set()
+        for _, _, own in self.containers:
+            values = own.values() if isinstance(own, dict) else own
+            if PLAIN.issuperset(map(type, values)) or isinstance(own, set):
+                free.add(id(own))
+                continue
+            old = list(values)
+            new = [v if type(v) in PLAIN else rebind(v, replacements) for v in old]
+            changed = [b for a, b in zip(old, new, strict=True) if a is not b]
+            if all(isinstance(each, Tensor) or id(each) in free for each in changed):
+                free.add(id(own))
+            if isinstance(own, dict):
+                dict.update(own, zip(list(own), new, strict=True))
+            else:
+                put(own, 0, new)
+        return free

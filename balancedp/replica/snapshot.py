@@ -1,10 +1,12 @@
 """This module records what the user's module consists of, and sees whether that has changed."""
 
+import copy
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
-from types import FunctionType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from balancedp._torch_compat import (
     FORWARD_HOOKS,
     HOOK_TABLES,
     IS_REPLICA,
+    RNN_PARAMS,
     TABLES,
     buffers_of,
     children_of,
@@ -22,21 +25,33 @@ from balancedp._torch_compat import (
     uncompiled,
 )
 from balancedp.batch.traits import trait
-from balancedp.batchnorm.pooling import is_scripted_batch_norm, tracking, uses_batch_statistics
+from balancedp.batchnorm.pooling import (
+    is_scripted_batch_norm,
+    is_statistic,
+    tracking,
+    uses_batch_statistics,
+)
 from balancedp.comm.tensor_list import TensorList
 from balancedp.replica.builder import ModuleContents, ReplicaBuilder
+from balancedp.replica.imprint import CONTAINERS, MISSING
 from balancedp.replica.rebind import PLAIN
+from balancedp.replica.stored import StoredTensor
 
 _BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {IS_REPLICA}
 _SIMPLE = PLAIN | {tuple}
 _KNOWN: dict[tuple[Any, ...], Hashable] = {}
+_MOST_ENTRIES = 4096  # a larger container is data, which replicas share
+_MOST_FIELDS = 128  # and so is a larger object
+_DEPTH = 3  # of containers in containers
+RNN_PREFIX = RNN_PARAMS.removesuffix("s")  # of the lists that an RNN renews in each replica
+Container = tuple[str, Any, Any]  # its attribute's name, the object, and one with its contents
 _hook_tables = operator.itemgetter(*HOOK_TABLES)
 
 
 class ModuleSnapshot:
     """A snapshot records the module and the loss as they are at the start of a call.
 
-    It never changes, so calls and live graphs can share one.
+    Calls share one, which follows the counters that they advance. A live graph has it `pinned`.
     """
 
     def __init__(
@@ -45,28 +60,44 @@ class ModuleSnapshot:
         self.module, self.loss_fn = module, loss_fn
         self.modules: list[nn.Module] = []
         self.records: list[ModuleContents] = []
+        self.prefixes: list[str] = []  # each module's name, with a dot
+        self.buffer_names: list[str] = []
+        self.statistics: dict[int, int] = {}  # BatchNorm's buffers and their layers, by position
+        self.shared_objects: dict[str, Any] = {}  # by name; replicas have no copies of these
+        self.shared_tensors: list[tuple[str, Tensor]] = []
         self.compiled: list[Any] = []  # what torch.compile has made
         self.views: set[int] = set()  # ids of plain attributes that show another tensor
         self._first_device, self._seen, self._traits = first_device, set[int](), list[object]()
         self._found_params: list[Tensor] = []
         self._found_buffers: list[Tensor] = []
         self._mutable: dict[int, Any] = {}  # by id, since many modules share one configuration
-        self._add(module)
+        self._containers: list[tuple[str, Any]] = []
+        self._pinned: list[Container] | None = None
+        self._advancing: Sequence[int] | None = None  # modules, once a pass has shown which
+        self._add(module, "")
         # What comes after these belongs to the loss.
         self.own_modules, self.own_buffers = len(self.modules), len(self._found_buffers)
         self._own_params = len(self._found_params)
         if isinstance(loss_fn, nn.Module):
-            self._add(loss_fn)
+            self._add(loss_fn, "loss_fn.")
         else:
             self._mutable[id(loss_fn)] = loss_fn
         self.params = TensorList(self._found_params)  # and whatever else takes a gradient
-        self.buffers = TensorList(self._found_buffers)  # and plain tensors; each pass gets a copy
+        self.buffers = TensorList(self._found_buffers)  # and plain tensors
         self.devices = self.params.devices | self.buffers.devices
         ordinary = self.params.ordinary and self.buffers.ordinary
         self.lazy = not ordinary and any(map(nn.parameter.is_lazy, (*self.params, *self.buffers)))
         self.batch_norm = any(map(uses_batch_statistics, self.modules))
         self.tracking = tracking(self.modules) if self.batch_norm else []
         scripted = [m for m, each in zip(self.modules, self.records, strict=True) if each.scripted]
+        self.unscripted = [k for k, each in enumerate(self.records) if not each.scripted]
+        self.watched_buffers = [k for k in range(len(self.buffers)) if k not in self.statistics]
+        self.shared_tensors += [
+            (name, entry)
+            for name, each, _ in self.containers()
+            for entry in (each.values() if isinstance(each, dict) else each)
+            if type(entry) is Tensor and id(entry) not in self._seen
+        ]
         self.scripted_batch_norm = any(map(is_scripted_batch_norm, scripted))
         # A parameter that is no leaf would keep its graph alive between calls.
         self.lasting = ordinary and not scripted and all(p.is_leaf for p in self.params)
@@ -86,6 +117,63 @@ class ModuleSnapshot:
     def signature(self) -> Hashable:
         """The signature follows the structure, and flags such as `training` and `reduction`."""
         return self._structure, *map(trait, self._mutable.values())
+
+    def assigned(self) -> Iterator[tuple[str, Any, Any]]:
+        """This yields each attribute that has changed since: its name, its old and new value."""
+        if self._imprint is None or self._imprint.is_current():
+            return
+        for prefix, module, record in zip(self.prefixes, self.modules, self.records, strict=True):
+            for name, new in list(vars(module).items()):
+                if new is not (old := record.attributes.get(name)):
+                    yield prefix + name, old, new
+
+    def containers(self) -> list[Container]:
+        """These are the lists and dicts of which each replica has its own, inner ones first."""
+        if self._pinned is not None:
+            return self._pinned
+        found: dict[int, Container] = {}
+        for name, container in self._containers:
+            _add_container(name, container, found, _DEPTH)
+        return list(found.values())
+
+    def pinned(self) -> "ModuleSnapshot":
+        """The result builds the replicas of this call, whatever later ones do to the module."""
+        other = copy.copy(self)
+        other._pinned = [(name, each, now.copy()) for name, each, now in self.containers()]
+        return other
+
+    def catch_up(self, written: Sequence[Any] | None = None) -> None:
+        """This takes on what forward has just advanced, which is no reason to probe again.
+
+        `written` has the tables and containers that it changed, if those are known.
+        """
+        if self._imprint is None:
+            return
+        positions = range(len(self.modules)) if self._advancing is None else self._advancing
+        if written is not None:
+            ids = set(map(id, written))
+            positions = [k for k, module in enumerate(self.modules) if id(vars(module)) in ids]
+            for key in ids:
+                self._mutable.pop(key, None)
+        advancing = []
+        for k in positions:
+            record = self.records[k]
+            for name, new in list(vars(self.modules[k]).items()):
+                old = record.attributes.get(name, MISSING)
+                if new is old or old is MISSING:
+                    continue
+                if _advances(old, new) or (_is_derived(name, record) and isinstance(new, Tensor)):
+                    self._set_attribute(k, name, new)
+                    self._imprint.expect(k, list(record.attributes).index(name), new)
+                    advancing.append(k)
+        self._advancing = sorted(set(advancing))
+
+    def _set_attribute(self, position: int, name: str, value: Any) -> None:
+        """A pinned copy shares the old records and the old builder, so they stay as they are."""
+        record, self.records = self.records[position], self.records.copy()
+        self.records[position] = replace(record, attributes=record.attributes | {name: value})
+        if "builder" in vars(self):
+            self.builder = self.builder.with_attribute(position, name, value)
 
     @functools.cached_property
     def builder(self) -> ReplicaBuilder:
@@ -110,7 +198,7 @@ class ModuleSnapshot:
                 f"put {str(stray.device)!r} first in device_ids."
             )
 
-    def _add(self, module: nn.Module | None) -> None:
+    def _add(self, module: nn.Module | None, prefix: str) -> None:
         if module is None or id(module) in self._seen:
             return
         self._seen.add(id(module))
@@ -122,17 +210,21 @@ class ModuleSnapshot:
         )
         self.modules.append(module)
         self.records.append(record)
+        self.prefixes.append(prefix)
         self._traits.append(type(module))
         for parameter in record.parameters.values():
-            self._add_tensor(parameter, self._found_params)
-        for buffer in record.buffers.values():
-            self._add_tensor(buffer, self._found_buffers)
+            if parameter is not None and id(parameter) not in self._seen:
+                self._seen.add(id(parameter))
+                self._found_params.append(parameter)
+        for name, buffer in record.buffers.items():
+            if self._add_buffer(prefix + name, buffer) and is_statistic(module, name):
+                self.statistics[len(self._found_buffers) - 1] = len(self.modules) - 1
         if not scripted:
-            self._add_attributes(record)
-        for child in record.children.values():
-            self._add(child)
+            self._add_attributes(record, prefix)
+        for name, child in record.children.items():
+            self._add(child, f"{prefix}{name}.")
 
-    def _add_attributes(self, record: ModuleContents) -> None:
+    def _add_attributes(self, record: ModuleContents, prefix: str) -> None:
         attributes = record.attributes
         if any(_hook_tables(attributes)):
             record.hooked = True
@@ -154,16 +246,58 @@ class ModuleSnapshot:
                 self._mutable[id(value)] = value
                 if isinstance(value, FunctionType) and uncompiled(value) is not None:
                     self.compiled.append(value)
-            elif value.device == self._first_device and not _is_derived(name, record):
-                self._add_tensor(value, self._found_buffers)
+                elif kind in CONTAINERS and not name.startswith(RNN_PREFIX):
+                    self._containers.append((prefix + name, value))
+                elif _has_fields(value) and id(value) not in self._seen:
+                    self._seen.add(id(value))
+                    self.shared_objects[prefix + name] = value
+            elif kind is StoredTensor or _is_derived(name, record):
+                continue
+            elif value.device != self._first_device:
+                self.shared_tensors.append((prefix + name, value))
+            else:
+                self._add_buffer(prefix + name, value)
                 record.references.append(name)
                 if is_view(value):
                     self.views.add(id(value))
 
-    def _add_tensor(self, tensor: Tensor | None, group: list[Tensor]) -> None:
-        if tensor is not None and id(tensor) not in self._seen:
-            self._seen.add(id(tensor))
-            (self._found_params if tensor.requires_grad else group).append(tensor)
+    def _add_buffer(self, name: str, tensor: Tensor | None) -> bool:
+        """The result is false if it is known already, or counts as a parameter."""
+        if tensor is None or id(tensor) in self._seen:
+            return False
+        self._seen.add(id(tensor))
+        if tensor.requires_grad:
+            self._found_params.append(tensor)
+            return False
+        self._found_buffers.append(tensor)
+        self.buffer_names.append(name)
+        return True
+
+
+def _add_container(name: str, container: Any, found: dict[int, Container], depth: int) -> None:
+    if len(container) > _MOST_ENTRIES or id(container) in found:
+        return
+    values = container.values() if isinstance(container, dict) else container
+    if depth and not CONTAINERS.isdisjoint(map(type, values)):
+        for inner in [each for each in values if type(each) in CONTAINERS]:
+            _add_container(name, inner, found, depth - 1)
+    found[id(container)] = name, container, container
+
+
+def _has_fields(value: Any) -> bool:
+    if isinstance(value, nn.Module | type | ModuleType | FunctionType | MethodType):
+        return False
+    fields = getattr(value, "__dict__", None)
+    return isinstance(fields, dict) and len(fields) <= _MOST_FIELDS
+
+
+def _advances(old: Any, new: Any) -> bool:
+    """A number that starts again, or a term that is switched on or off, deserves a new look."""
+    if type(old) is not type(new):
+        return False
+    if type(new) is float:
+        return bool(old) == bool(new)
+    return type(new) is StoredTensor or (type(new) is int and (new > old or new > 8))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -210,6 +344,10 @@ class _IdentityCheck:
             and self._names == list(chain.from_iterable(self._tables))
             and all(map(operator.is_, self._held(), self._objects))
         )
+
+    def expect(self, position: int, index: int, value: Any) -> None:
+        """From now on, the attribute at `index` of the module at `position` is to be `value`."""
+        self._objects[2 * len(self._watched) + sum(self._lengths[:position]) + index] = value
 
     def _held(self) -> Iterator[Any]:
         modules = self._watched

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -16,10 +16,12 @@ from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.comm.copies import send
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.side_effects import SideEffects
-from balancedp.replica.buffers import BufferUpdates
+from balancedp.replica.buffers import BufferUpdates, mark_written
+from balancedp.replica.changes import Change, ChangeTracker, was_rebuilt
 from balancedp.replica.replica import Replica
 from balancedp.request.request import OutputSpec, Request
 from balancedp.runtime.context import CallContext
+from balancedp.runtime.module_state import PieceChanges, without_graph
 from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import Shard
 from balancedp.scheduler.budget import DeviceBudget
@@ -36,6 +38,7 @@ class WorkerReport:
     sizes: list[int] = field(default_factory=list)  # of the pieces that succeeded
     stats: BatchNormStats = field(default_factory=BatchNormStats)
     updates: BufferUpdates | None = None  # from the batch's first piece only
+    changes: PieceChanges = field(default_factory=PieceChanges)
     effects: SideEffects | None = None  # that no probe had seen
     ran_out_of_memory: bool = False
     shrunk_budget: DeviceBudget | None = None
@@ -58,7 +61,7 @@ def forward_piece(
         return tensor.clone() if tensor.device == shard.device else send(tensor, shard.device)
 
     leaves = map_tensors(request.batch.piece(shard.leaves, start, size), own_copy)
-    buffers = shard.buffers.to(shard.device, copy=True).unpack()
+    buffers = shard.buffers.for_one_pass(shard.device)
     replica = Replica(request.snapshot, shard.params, buffers, compiled=compiled)
     piece = Piece(shard.device_index, shard.start + start, size, None)
     try:
@@ -114,28 +117,68 @@ class DeviceStep:
     ) -> tuple[Piece, Replica, Callable[[], None]]:
         """This runs one pass. The last result is to be called once the piece can no longer fail."""
         request, spec, stats = self.call.request, self.schedule.spec, BatchNormStats()
-        snapshot = request.snapshot
+        snapshot, changes = request.snapshot, PieceChanges()
         pooled = snapshot.batch_norm and size < request.batch.size and around is None
 
         def listen(replica: Replica) -> contextlib.AbstractContextManager[Any]:
             return stats.listening(replica.modules, snapshot.tracking if pooled else ())
 
-        piece, replica = forward_piece(
-            request, spec, shard, start, size, around or listen, compiled=self.compiled
-        )
-        updates = None
-        if shard.start + start == 0:
-            written = self.call.effects.written
-            updates = BufferUpdates(
-                snapshot, replica, written, stats.layers, with_loss=spec.loss_inside
+        @contextlib.contextmanager
+        def track(replica: Replica) -> Iterator[None]:
+            tracker = ChangeTracker(
+                snapshot, replica, shard.buffers.constants, self._refuse, compiled=self.compiled
             )
-        return piece, replica, partial(self._accept, stats, updates)
+            with (around or listen)(replica), tracker.watch:
+                yield
+            piece = Piece(shard.device_index, shard.start + start, size, None)
+            changes.absorb(self._collect(replica, tracker.changes(), piece))
+
+        try:
+            piece, replica = forward_piece(
+                request, spec, shard, start, size, track, compiled=self.compiled
+            )
+        except _ConstantWritten:
+            raise ReplanError from None
+        updates = None
+        if piece.start == 0:
+            layers = stats.layers
+            skip = {k for k, layer in snapshot.statistics.items() if layer in layers}
+            skip.update(shard.buffers.constants)
+            skip.update(
+                () if spec.loss_inside else range(snapshot.own_buffers, len(snapshot.buffers))
+            )
+            updates = BufferUpdates(snapshot, replica, skip, self.call.effects.written)
+        return piece, replica, partial(self._accept, stats, updates, changes)
 
     def detached(self, value: Any) -> Any:
         """The result has no graph, and leaves the device if that has no room for it."""
         device = None if self.shard.resident else self.call.request.settings.output_device
         return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
 
-    def _accept(self, stats: BatchNormStats, updates: BufferUpdates | None) -> None:
+    def _refuse(self, position: int) -> None:
+        mark_written(self.call.request.snapshot.buffers[position])
+        raise _ConstantWritten
+
+    def _collect(self, replica: Replica, found: list[Change], piece: Piece) -> PieceChanges:
+        request, changes = self.call.request, PieceChanges()
+        if any(not (each.table is None or each.tensors or each.counts) for each in found):
+            changes.rebuilt = was_rebuilt(request.snapshot, replica)
+        if request.scale_loss is not None or piece.device_index in self.schedule.recomputed:
+            found = [change.with_tensors(without_graph) for change in found]
+        # Some kernels, such as batch_norm's, write without a trace that a real pass could see.
+        unseen = self.call.effects.written_buffers - {change.name for change in found}
+        names = request.snapshot.buffer_names if unseen and piece.start == 0 else ()
+        found += [Change(name, None, k) for k, name in enumerate(names) if name in unseen]
+        changes.add(piece, found)
+        return changes
+
+    def _accept(
+        self, stats: BatchNormStats, updates: BufferUpdates | None, changes: PieceChanges
+    ) -> None:
         self.report.stats.absorb(stats, self.shard.device)
         self.report.updates = updates or self.report.updates
+        self.report.changes.absorb(changes)
+
+
+class _ConstantWritten(BaseException):
+    """This stops a pass before it writes shared memory. The user's `except` must not catch it."""

@@ -7,7 +7,7 @@ from balancedp._torch_compat import version_of
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.comm.copies import send
-from balancedp.replica.buffers import save_buffers
+from balancedp.replica.saved_state import SavedState
 from balancedp.request.request import Goal, Request
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.record import StepRecord
@@ -53,13 +53,16 @@ class DirectExecutor:
     ) -> None:
         """`compiled` says whether `forward` leaves torch.compile on."""
         self._request, self._transaction, self._forward = call.request, transaction, forward
+        self._warn = call.warn
         self._record = StepRecord(schedule, compiled=compiled)
 
     def send(self) -> None:
-        self._transaction.on_rollback(save_buffers(self._request.snapshot))
+        self._saved = SavedState(self._request.snapshot, self._warn)
+        self._transaction.on_rollback(self._saved.restore)
 
     def compute(self) -> list[Piece]:
-        return [self._forward(self._request, self._transaction)]
+        with self._saved.watch:
+            return [self._forward(self._request, self._transaction)]
 
     def reduce(self, pieces: Sequence[Piece]) -> Any:
         settings, value = self._request.settings, pieces[0].value
@@ -68,6 +71,7 @@ class DirectExecutor:
         return map_tensors(value, lambda t: send(t, settings.output_device), result=True)
 
     def finish(self) -> StepRecord:
+        self._transaction.on_commit(self._request.snapshot.catch_up)
         return self._record
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
 from balancedp.request.request import OutputSpec, Request
 from balancedp.runtime.device_step import DeviceStep, forward_piece
+from balancedp.runtime.replay_check import ReplayCheck, different_results, fingerprint
 from balancedp.runtime.shard import GradAccumulator, Shard
 from balancedp.runtime.workers import blame
 
@@ -32,6 +33,7 @@ class _Record:
     random: RandomState
     tracked: list[int]  # which of the result's tensors take a gradient
     shapes: list[torch.Size]
+    fingerprints: dict[int, Tensor]  # of the tracked ones
 
 
 def forward_for_recompute(step: DeviceStep) -> list[Piece]:
@@ -46,7 +48,10 @@ def forward_for_recompute(step: DeviceStep) -> list[Piece]:
         replica.release()
         tensors = tensors_in(piece.value, result=True)
         tracked = [k for k, tensor in enumerate(tensors) if tensor.requires_grad]
-        record = _Record(start, size, random, tracked, [tensor.shape for tensor in tensors])
+        shapes = [tensor.shape for tensor in tensors]
+        record = _Record(
+            start, size, random, tracked, shapes, {k: fingerprint(tensors[k]) for k in tracked}
+        )
         piece.value = step.detached(piece.value)
         accept()
         return piece, record
@@ -61,6 +66,7 @@ def forward_for_recompute(step: DeviceStep) -> list[Piece]:
         emptied = shard.with_sources([torch.empty(0)] * len(sources))
         shared = effects.draws_on_host or shard.device == CPU
         request, spec = step.call.request, step.schedule.spec
+        request = replace(request, snapshot=request.snapshot.pinned())
         replay = _Replay(request, spec, emptied, records, shared, effects.external)
         # The node must run even if no source needs a gradient.
         anchor = torch.empty(0, requires_grad=effects.external)
@@ -114,10 +120,11 @@ class _Replay:
     ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """Each piece that has a gradient runs again, and yields its results and their gradients."""
         shard, remaining = self.shard.with_sources(sources), iter(grads)
+        check, wanted = ReplayCheck(self.request, shard.device), []
         for record in self.records:
             pairs = [(k, grad) for k in record.tracked if (grad := next(remaining)) is not None]
-            if not pairs:
-                continue
+            wanted += [(record, pairs)] if pairs else []
+        for record, pairs in wanted:
             lock = _HOST_GENERATORS if self.shared else contextlib.nullcontext()
             with lock, record.random.replayed(), torch.enable_grad():
                 piece, replica = forward_piece(
@@ -125,15 +132,19 @@ class _Replay:
                 )
             tensors = tensors_in(piece.value, result=True)
             if [tensor.shape for tensor in tensors] != record.shapes:
-                raise RuntimeError(
-                    "a micro-batch gave results of other shapes when it was computed again for "
-                    "backward. Make forward repeatable, or use forward_backward."
-                )
+                raise different_results("shapes")
+            for k, _ in pairs:
+                check.add(k, record.fingerprints[k], tensors[k])
+            if self.external or record is wanted[-1][0]:
+                check.send()
+            if self.external:  # such a tensor gets its gradient from each piece at once
+                check.conclude()
             roots = [tensors[k] for k, _ in pairs]
             yield roots, [send(grad, tensors[k].device) for k, grad in pairs]
             replica.release()
             roots.clear()
             del piece, replica, tensors  # before the next piece needs the room
+        check.conclude()
 
 
 class _Recompute(torch.autograd.Function):

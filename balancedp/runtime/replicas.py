@@ -20,13 +20,16 @@ from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.batchnorm.sync import BarrierAbandonedError
 from balancedp.comm.broadcaster import ParamBroadcaster
 from balancedp.comm.copies import run_last, send_together
-from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.hardware.devices import CPU
 from balancedp.planning.plan import Plan
+from balancedp.replica.buffers import DeviceBuffers
 from balancedp.replica.compiling import stance
+from balancedp.replica.saved_state import ConstantVersions
+from balancedp.replica.shared_state import SharedState
 from balancedp.request.request import Goal
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.device_step import DeviceStep, WorkerReport
+from balancedp.runtime.module_state import PieceChanges, StateUpdate
 from balancedp.runtime.record import StepRecord
 from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import Shard
@@ -58,6 +61,8 @@ class ReplicaSet:
             call.throughput.link_rate,
         )
         self._reports = {k: WorkerReport() for k in indices}
+        self._constants = ConstantVersions(request.snapshot, call.warn)
+        self._warnings: dict[Hashable, str] = {}
         # The compiler cannot follow the modes that count labels and synchronise BatchNorm.
         self._compiled = bool(request.snapshot.compiled) and not (
             schedule.recomputed or schedule.spec.counts_in_module or request.synchronised
@@ -66,10 +71,11 @@ class ReplicaSet:
     def send(self) -> list[Shard]:
         """Every copy is queued before any compute. Inputs stay in autograd; parameters do not."""
         request, schedule, sizes = self._request, self._schedule, self._schedule.plan.sizes
+        self._transaction.on_rollback(self._constants.check)
         self._transaction.on_rollback(self._broadcaster.finish)
         self.timer.forward.whole.start()
         starts = [0, *itertools.accumulate(sizes)]
-        packed, shards = FlatBuffers.pack(request.snapshot.buffers), []
+        packed, shards = DeviceBuffers.of(request.snapshot), []
         for k, device in self.devices.items():
             buffers = packed.to(device, copy=k in schedule.recomputed)
             leaves = request.batch.shard(k, starts[k], sizes[k])
@@ -92,6 +98,7 @@ class ReplicaSet:
         """This runs each job on its device's worker, and raises the error that matters most."""
         compiling = self._compiled and self._call.compiled_shapes.are_new(self._passes())
         timed = {k: partial(self._timed, k, job, compiling) for k, job in jobs.items()}
+        shared = SharedState(self._request.snapshot)
         in_turn = len(jobs) > 1 and (compiling or self._must_take_turns())
         try:
             with stance("eager_on_recompile", self._compiled and not compiling):
@@ -103,6 +110,7 @@ class ReplicaSet:
             self._read_reports()
         failed = {k: type(each) for k, each in outcomes.items() if isinstance(each, BaseException)}
         if not failed:
+            self._update_state(shared)
             return list(outcomes.values())  # type: ignore[arg-type]
         k = min(
             failed, key=lambda k: (failed[k] is BarrierAbandonedError, failed[k] is ReplanError)
@@ -136,8 +144,11 @@ class ReplicaSet:
         for report in reports.values():
             pooled.absorb(report.stats, device)
             if report.updates is not None:
-                self._transaction.on_commit(report.updates.prepare(device))
+                self._transaction.on_commit(report.updates.prepare())
         self._transaction.on_commit(pooled.prepare(request.snapshot.modules))
+        self._constants.check()
+        for key, text in self._warnings.items():
+            self._call.warn(key, text)
         indices = range(len(request.settings.devices))
         plan = Plan(tuple(tuple(reports[k].sizes) if k in reports else () for k in indices))
         retried = any(report.ran_out_of_memory for report in reports.values())
@@ -186,6 +197,23 @@ class ReplicaSet:
                 self._call.effects.merge(report.effects)
             if report.shrunk_budget is not None:
                 self._call.memory.note_failure(self._request, k, report.shrunk_budget)
+
+    def _update_state(self, shared: SharedState) -> None:
+        seen, sizes = PieceChanges(), list[int]()
+        for report in self._reports.values():
+            seen.absorb(report.changes)
+            report.changes = PieceChanges()
+            sizes += report.sizes
+        for name in shared.written():
+            self._warnings["shared", name] = (
+                f"forward changes {name!r}, which all pieces of the batch share, so it changes "
+                "once for each piece and each probe, in no fixed order. Make it a buffer or a "
+                "number on the module, reach it through self, or return it from forward."
+            )
+        if seen.slots:
+            update = StateUpdate(self._call, seen, sizes, with_loss=self._schedule.spec.loss_inside)
+            update.apply(self._transaction)
+            self._warnings |= update.warnings
 
     def _passes(self) -> set[Hashable]:
         kind = self._request.batch.sample_shape(), self._request.scale_loss is None

@@ -9,8 +9,8 @@ from torch import Tensor
 from balancedp._torch_compat import foreach_add_
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
-from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.comm.gradients import Gradients
+from balancedp.replica.buffers import DeviceBuffers
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Shard:
     start: int
     size: int
     params: list[Tensor]
-    buffers: FlatBuffers  # the buffers as the call found them
+    buffers: DeviceBuffers
     leaves: Leaves
     resident: bool  # the inputs are on the device, and the results stay there until the end
 

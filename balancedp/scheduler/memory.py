@@ -13,6 +13,7 @@ from balancedp.hardware.memory import free_memory
 from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Granularity
+from balancedp.replica.buffers import constant_positions
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
 from balancedp.scheduler.budget import DeviceBudget
@@ -72,7 +73,9 @@ class MemoryPlanner:
     ) -> list[DeviceBudget]:
         settings, snapshot, batch = self._settings, request.snapshot, request.batch
         trainable = snapshot.params.part(snapshot.params.trainable if request.caller.grad else ())
-        params, buffers, grads = snapshot.params.nbytes, snapshot.buffers.nbytes, trainable.nbytes
+        params, grads = snapshot.params.nbytes, trainable.nbytes
+        constants = snapshot.buffers.part(constant_positions(snapshot)).nbytes
+        copied = 2 * (snapshot.buffers.nbytes - constants)  # for the call, and for each pass
         held = bytes_of([p for p in snapshot.params if p.is_leaf and p.grad is not None])
         sums = trainable.wide_bytes
         inputs = tensors_in(batch.leaves)
@@ -92,7 +95,8 @@ class MemoryPlanner:
             is_first, sharers = device == settings.first_device, settings.devices.count(device)
             free = (self._free_on(device, held) if measured else math.inf) / sharers
             reserve = settings.reserve_memory[device_index]
-            fixed = 2 * buffers + (0 if is_first else params + shared) + (reserve or 0) / sharers
+            fixed = copied + (0 if is_first else params + constants + shared)
+            fixed += (reserve or 0) / sharers
             spare = 2.0 * bytes_of(tensor for tensor in tracked if tensor.device == device)
             spare += gathered if device == settings.output_device else 0
             margin = _MARGIN if reserve is None and math.isfinite(free) else 0
