@@ -83,9 +83,9 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
             wanted = [_gradients(request, replica, expected, each) for each in objectives]
         expected = {path: tensor.detach() for path, tensor in expected.items()}
         del result, leaves, target
-        buffers = _buffers(request.snapshot, replica)
+        buffers = _buffer_values(request.snapshot, replica)
         restore()
-        before = _buffers(request.snapshot, replica)
+        before = _buffer_values(request.snapshot, replica)
         for position in effects.written:
             replica.params[position].data = replica.params[position].detach().clone()
 
@@ -100,7 +100,7 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
             if path in expected
         }
         errors = {p: _error([actual.get(p)], [tensor]) for p, tensor in expected.items()}
-        after = _buffers(request.snapshot, replica)
+        after = _buffer_values(request.snapshot, replica)
         differing = {
             name: _update_error(before.get(name), after.get(name), whole)
             for name, whole in buffers.items()
@@ -132,7 +132,7 @@ def _saved(snapshot: ModuleSnapshot, replica: Replica) -> Callable[[], None]:
     return restore
 
 
-def _buffers(snapshot: ModuleSnapshot, replica: Replica) -> dict[str, Tensor]:
+def _buffer_values(snapshot: ModuleSnapshot, replica: Replica) -> dict[str, Tensor]:
     """These are copies on the host, by name, and include plain attributes that replicas copy."""
     found = dict(zip(snapshot.buffer_names, replica.buffers, strict=True))
     for prefix, module in zip(snapshot.prefixes, replica.modules, strict=True):

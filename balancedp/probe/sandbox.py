@@ -31,7 +31,7 @@ class Sandbox:
         self._state = [send(buffer, device) for buffer in snapshot.buffers]
         self._own: set[int] = set()  # storages that nobody else has
         self._handed: list[Tensor] = []  # the latest replica's parameters
-        self._buffers: list[Tensor] = []  # and its buffers
+        self._handed_buffers: list[Tensor] = []  # and its buffers
 
     def replica(self, *, private: bool = False) -> Replica:
         """Unless it is `private`, it shares the constant buffers and must run inside `watched`."""
@@ -40,7 +40,7 @@ class Sandbox:
         shared = () if private else constant_positions(self._snapshot)
         buffers = [t.data if k in shared else t.clone() for k, t in enumerate(self._state)]
         self._own.update(storage_id(t) for k, t in enumerate(buffers) if k not in shared)
-        self._handed, self._buffers = params, buffers
+        self._handed, self._handed_buffers = params, buffers
         return Replica(self._snapshot, params, buffers)
 
     def inputs(self, leaves: Leaves) -> Leaves:
@@ -74,8 +74,8 @@ class Sandbox:
 
     def _note_buffers(self, written: set[int]) -> None:
         snapshot = self._snapshot
-        for k in snapshot.watched_buffers if self._buffers else ():
-            if storage_id(self._buffers[k]) in written:
+        for k in snapshot.watched_buffers if self._handed_buffers else ():
+            if storage_id(self._handed_buffers[k]) in written:
                 self._effects.written_buffers.add(snapshot.buffer_names[k])
                 mark_written(snapshot.buffers[k])
 

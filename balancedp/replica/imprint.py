@@ -17,14 +17,14 @@ class Imprint:
     def __init__(self, containers: Sequence[Any]) -> None:
         self.containers = containers
         self._views = [each.values() if isinstance(each, dict) else each for each in containers]
-        self._keys, self._values = list(map(tuple, containers)), list(map(tuple, self._views))
+        self._keys, self._before = list(map(tuple, containers)), list(map(tuple, self._views))
 
     def edits(self) -> Iterator[Edit]:
         """Where there are no keys, the key is a position and the entries are all from there on."""
-        resized = map(operator.ne, map(len, self._views), map(len, self._values))
-        replaced = map(any, map(map, repeat(operator.is_not), self._views, self._values))
+        resized = map(operator.ne, map(len, self._views), map(len, self._before))
+        replaced = map(any, map(map, repeat(operator.is_not), self._views, self._before))
         for k in list(compress(count(), map(operator.or_, resized, replaced))):
-            now, values = self.containers[k], self._values[k]
+            now, values = self.containers[k], self._before[k]
             if not isinstance(now, dict):
                 start = sum(takewhile(bool, map(operator.is_, now, values)))
                 yield k, start, list(values[start:]), list(now)[start:]

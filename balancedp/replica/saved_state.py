@@ -1,6 +1,6 @@
 """This module undoes what a pass of the original module itself has done to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 
 from torch import Tensor
 
@@ -25,14 +25,14 @@ class SavedState:
     A constant buffer is copied only if the pass, inside `watch`, is about to write it.
     """
 
-    def __init__(self, snapshot: ModuleSnapshot, warn: Callable[[object, str], None]) -> None:
+    def __init__(self, snapshot: ModuleSnapshot, warn: Callable[[Hashable, str], None]) -> None:
         buffers, constant = snapshot.buffers, constant_positions(snapshot)
         others = map(buffers.__getitem__, other_positions(buffers, constant))
         self._snapshot, self._constants = snapshot, ConstantVersions(snapshot, warn)
-        self._buffers = buffers.kept(
+        self._copied = buffers.kept(
             ("restorable", constant), lambda: TensorList(filter(is_writable, others))
         )
-        self._values = FlatBuffers.pack(self._buffers).apart()
+        self._before = FlatBuffers.pack(self._copied).apart()
         self._containers = Imprint([each for _, each, _ in snapshot.containers()])
         self._late: list[tuple[Tensor, Tensor]] = []
         shared = [buffers[k] for k in constant]
@@ -53,10 +53,10 @@ class SavedState:
                     attributes[name] = old
         for k, key, old, _ in self._containers.edits():
             put(self._containers.containers[k], key, old)
-        for tensor, old in [*zip(self._buffers, self._values.unpack(), strict=True), *self._late]:
+        for tensor, old in [*zip(self._copied, self._before.unpack(), strict=True), *self._late]:
             if tensor.shape == old.shape and is_writable(tensor):
                 overwrite([tensor], [old])
-        self._constants.check()
+        self._constants.check([id(tensor) for tensor, _ in self._late])
 
     def _save(self, constant: Tensor) -> None:
         self._late.append((constant, constant.clone()))
@@ -66,15 +66,17 @@ class SavedState:
 class ConstantVersions:
     """These versions show a write to a constant buffer that nothing announced."""
 
-    def __init__(self, snapshot: ModuleSnapshot, warn: Callable[[object, str], None]) -> None:
+    def __init__(self, snapshot: ModuleSnapshot, warn: Callable[[Hashable, str], None]) -> None:
         self._snapshot, self._warn = snapshot, warn
         self._positions = constant_positions(snapshot)
         self._versions = self._now()
 
-    def check(self) -> None:
-        snapshot, rows = self._snapshot, zip(self._now(), self._versions, strict=True)
-        written = [k for k, (now, old) in zip(self._positions, rows, strict=True) if now != old]
-        for k in sorted(set(written) & set(constant_positions(snapshot))) if written else ():
+    def check(self, announced: Collection[int] = ()) -> None:
+        """`announced` has the ids of the buffers that were saved in time."""
+        snapshot = self._snapshot
+        for k, now, before in zip(self._positions, self._now(), self._versions, strict=True):
+            if now == before or id(snapshot.buffers[k]) in announced:
+                continue
             mark_written(snapshot.buffers[k])
             self._warn(
                 ("constant", snapshot.buffer_names[k]),

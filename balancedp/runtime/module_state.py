@@ -35,8 +35,7 @@ from balancedp.runtime.transaction import Transaction
 _UNKNOWN = Dependence(on_values=True, differs=True)
 _STATE = (
     "forward updates {name!r} from the batch, but each piece sees only its own samples, so {kept}. "
-    "Return what the update needs and make it after the call, or in a loss_fn with "
-    'reduction="gather".'
+    "Return what the update needs from forward, and make the update after the call."
 )
 _READ = (
     "{name!r} is read after the call, but forward stored it for each piece of the batch: it has "
@@ -97,7 +96,7 @@ class StateUpdate:
         """This assigns at once, since a gathered loss may read the module. A rollback undoes it."""
         slots, snapshot = list(self._seen.slots.values()), self._call.request.snapshot
         self._probe([slot for slot in slots if self._needs_probe(slot)])
-        caches = {s.change.owner: s.change.is_buffer for s in slots if self._is_sized_cache(s)}
+        caches = {s.change.owner: s.change.is_buffer for s in slots if self._is_piece_cache(s)}
         decided = [
             self._for_tensors(slot) if _has_tensors(slot) else self._for_others(slot, caches)
             for slot in slots
@@ -110,8 +109,11 @@ class StateUpdate:
             transaction.on_commit(partial(snapshot.catch_up, [each.table for each in changes]))
 
     def _needs_probe(self, slot: _Slot) -> bool:
-        if len(self._sizes) == 1 or _question(slot) in self._call.effects.state:
+        if _question(slot) in self._call.effects.state:
             return False
+        if len(self._sizes) == 1:  # it is right, but a later call may be split
+            several = len(self._call.request.settings.devices) > 1
+            return several and bool(slot.change.tensors) and not slot.change.is_buffer
         # Pieces of one size cannot tell a count of calls from a count of samples.
         is_number = type(slot.change.new) in (int, float)
         return _has_tensors(slot) or (is_number and len(set(self._sizes)) == 1)
@@ -134,22 +136,25 @@ class StateUpdate:
                 call.effects.state[_question(slot)] = found.get(slot.change.subject, default)
 
     def _dependence(self, slot: _Slot) -> Dependence:
-        if len(self._sizes) == 1:
+        change, found = slot.change, self._call.effects.state.get(_question(slot), Dependence())
+        if len(self._sizes) == 1 and (_keeps_shape(change) or not found.read_later):
             return Dependence()
-        if slot.change.writes and len(slot.values) < len(self._sizes):
+        if change.writes and len(slot.values) < len(self._sizes):
             return _UNKNOWN  # the samples decide whether it is written
-        return self._call.effects.state.get(_question(slot), Dependence())
+        return found
 
-    def _is_sized_cache(self, slot: _Slot) -> bool:
-        """Such a cache, of masks or positions, follows the shape of a piece and not its values."""
+    def _is_piece_cache(self, slot: _Slot) -> bool:
+        """Such a cache serves one piece only, since it has that piece's shape or graph."""
         change, found = slot.change, self._dependence(slot)
-        if found.on_values or not found.differs or not change.tensors or _keeps_shape(change):
+        if found.on_values or not change.tensors:
             return False
-        return change.is_buffer or found.read_later
+        if found.differs:
+            return not _keeps_shape(change) and (change.is_buffer or found.read_later)
+        return found.read_later and any(tensor.requires_grad for tensor in change.tensors)
 
     def _for_tensors(self, slot: _Slot) -> Change | None:
         change, found = slot.change, self._dependence(slot)
-        if self._is_sized_cache(slot):
+        if self._is_piece_cache(slot):
             return change.with_tensors(self._plain) if change.is_buffer else None
         if not (found.on_values or found.differs):
             if change.is_buffer:
@@ -235,7 +240,7 @@ def _has_tensors(slot: _Slot) -> bool:
 
 def _keeps_shape(change: Change) -> bool:
     old, new = change.old, change.new
-    return isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape
+    return type(old) is Tensor and isinstance(new, Tensor) and old.shape == new.shape
 
 
 def _for_the_whole_batch(slot: _Slot) -> int | None:

@@ -99,13 +99,13 @@ def test_a_write_by_compiled_code_is_exact_if_a_probe_saw_it_and_else_reported(s
             model(x)
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")
 def test_a_compiled_function_takes_buffers_of_any_size(sim):
     scale = torch.compile(lambda y, a, b: y * a[3] + b.data, backend="eager", fullgraph=True)
-    net = with_table(lambda self, x: scale(self.net(x), self.table, self.small))
+    net = with_table(lambda self, x: scale(x[:, :5], self.table, self.small))
     net.register_buffer("small", rand(5))
     (net, twin), x = twins(net), rand(16, 6)
-    same(sim.wrap(net, (0,), None, max_micro_batch=8)(x), twin(x))
+    expected = twin(x)  # torch 2.11 crashes if the first thread to compile has ended
+    same(sim.wrap(net, (0,), None, max_micro_batch=8)(x), expected)
 
 
 def test_a_constant_meets_a_tensor_subclass(sim):

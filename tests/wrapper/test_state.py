@@ -219,7 +219,7 @@ def test_a_module_with_a_stored_tensor_copies_and_pickles_as_usual(sim):
 
 def test_a_tensor_that_one_piece_stored_is_exact(sim):
     (net, twin), x = twins(storing("attribute")), rand(16, 6)
-    (sim.wrap(net, shares=(0, 1))(x).sum() + net[0].aux).backward()
+    (sim.wrap(net, shares=(1, 0))(x).sum() + net[0].aux).backward()
     (twin(x).sum() + twin[0].aux).backward()
     same_gradients(net, twin)
 
@@ -274,7 +274,8 @@ def for_each_size(self, x):
 
 def scratch(self, x):
     self.shape, self.rows, self.hidden = x.shape, len(x), self.net(x)
-    return self.hidden.view(self.rows, -1)
+    self.ones = torch.ones_like(self.hidden)
+    return self.hidden.view(self.rows, -1) * self.ones
 
 
 @each_layout
@@ -284,6 +285,30 @@ def test_what_forward_stores_for_itself_does_not_alarm(sim, layout, body):
     model = sim.wrap(net, loss_fn=F.mse_loss, **layout)
     for route in ("call", "forward_backward", "call"):
         step(model, route, twin)
+
+
+def test_a_cache_with_a_graph_stays_with_its_piece(sim):
+    def body(self, x):
+        if self.gain is None:
+            self.gain = self.net[2].bias.exp()
+        return self.net(x) * self.gain
+
+    net, twin = twins(inside(body, gain=None))
+    model = sim.wrap(net, loss_fn=F.mse_loss)
+    for _ in range(2):
+        twin[0].gain = None
+        step(model, "call", twin)
+
+
+def test_a_cache_from_an_unsplit_call_does_not_reach_a_split_one(sim):
+    def body(self, x):
+        if self.ones is None:
+            self.ones = torch.ones_like(x)
+        return self.net(x * self.ones)
+
+    net, twin = twins(inside(body, ones=None))
+    for shares in ((1, 0), (3, 1)):
+        step(sim.wrap(net, shares=shares, loss_fn=F.mse_loss), "call", twin)
 
 
 def test_a_state_that_the_next_call_reads_is_named_in_the_first(sim):
