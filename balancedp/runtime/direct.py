@@ -7,7 +7,7 @@ from balancedp._torch_compat import version_of
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.comm.copies import send
-from balancedp.replica.buffers import save_buffers
+from balancedp.replica.saved_state import SavedState
 from balancedp.request.interrupts import interruptible
 from balancedp.request.request import Goal, Request
 from balancedp.runtime.context import CallContext
@@ -52,12 +52,15 @@ class DirectExecutor:
     ) -> None:
         self._request, self._transaction, self._forward = call.request, transaction, forward
         self._record = StepRecord(schedule)
+        self._warn = call.warn
 
     def send(self) -> None:
-        self._transaction.on_rollback(save_buffers(self._request.snapshot))
+        self._saved = SavedState(self._request.snapshot, self._warn)
+        self._transaction.on_rollback(self._saved.restore)
 
     def compute(self) -> list[Piece]:
-        return [self._forward(self._request, self._transaction)]
+        with self._saved.watch:
+            return [self._forward(self._request, self._transaction)]
 
     def reduce(self, pieces: Sequence[Piece]) -> Any:
         settings, value = self._request.settings, pieces[0].value
@@ -66,6 +69,7 @@ class DirectExecutor:
         return map_tensors(value, lambda t: send(t, settings.output_device), result=True)
 
     def finish(self) -> StepRecord:
+        self._transaction.on_commit(self._request.snapshot.catch_up)
         return self._record
 
 
