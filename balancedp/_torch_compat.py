@@ -29,6 +29,7 @@ _thread = threading.local()
 # Inside it a view is a tensor with a version counter of its own, and a write counts for none.
 untracked = torch._C._AutoDispatchBelowADInplaceOrView
 autocast_disabled = torch._C._DisableAutocast
+subclasses_disabled = torch._C.DisableTorchFunctionSubclass  # their __torch_function__
 has_storage = torch._C._has_storage  # False for sparse and batched tensors
 flatten_dense = torch._C._nn.flatten_dense_tensors
 foreach_add_ = torch._foreach_add_

@@ -104,6 +104,13 @@ def test_untracked_views_and_writes():
     assert compat.version_of(tensor) == 0 and tensor.tolist() == [2, 2, 1, 1]
 
 
+def test_a_subclass_can_be_bypassed():
+    tensor = torch.zeros(2).as_subclass(type("Marked", (torch.Tensor,), {}))
+    with compat.subclasses_disabled():
+        assert type(tensor + 1) is torch.Tensor
+    assert type(tensor + 1) is type(tensor)
+
+
 def test_autocast_can_be_disabled():
     square = torch.ones(2, 2)
     with torch.autocast("cpu", torch.bfloat16), compat.autocast_disabled():

@@ -52,9 +52,22 @@ def test_a_wrongly_stated_reduction_fails(rig):
     assert not model.verify(rand(16, 6), target=rand(16, 5)).ok
 
 
-def test_a_denominator_that_the_probes_missed_shows(rig):
+@pytest.mark.parametrize("reduction", ["auto", "mean"])
+def test_a_denominator_that_the_probes_missed_is_right(rig, reduction):
     def masked(output, y):
         return ((output - y).square() * (y > 0)).sum() / (y > 0).sum()
+
+    model, x, y = rig.wrap(mlp(), loss_fn=masked, reduction=reduction), rand(16, 6), rand(16, 5)
+    for _ in range(4):
+        model(x, target=y.abs())
+    y[12:, 1:] = -1
+    assert model.verify(x, target=y).ok
+
+
+def test_a_hidden_denominator_shows(rig):
+    def masked(output, y):
+        known = torch.from_numpy(((y > 0) / (y > 0).cpu().numpy().mean()).cpu().numpy())
+        return ((output - y).square() * known.to(y)).mean()
 
     model, x, y = rig.wrap(mlp(), loss_fn=masked), rand(16, 6), rand(16, 5)
     for _ in range(4):

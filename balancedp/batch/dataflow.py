@@ -12,7 +12,8 @@ from balancedp.batch.ops import ALONG_A_DIMENSION, ARITHMETIC, dimensions, ident
 from balancedp.batch.tracing import ScalarTracer
 
 SAMPLES, PARAMS = "samples", "params"
-# Besides those two, a source may be a position in `DataflowTracer.suspects`.
+UNCOUNTED = "uncounted"  # smoothing gives a loss to labels that weigh nothing
+# Besides those, a source may be a position in `DataflowTracer.suspects`.
 Sources = frozenset[Hashable]
 _ONLY_FIRST = frozenset({"copy", "expand_as", "reshape_as"})  # the others lend a shape or a type
 
@@ -45,9 +46,17 @@ class DataflowTracer(ScalarTracer):
         inputs = _tensors([*args, *kwargs.values()])
         used = [] if op == "fresh" else inputs[:1] if op in _ONLY_FIRST else inputs
         found = frozenset[Hashable]().union(*map(self.sources, used))
-        records, mixing = len(self.records), len(self.mixing)
-        scalars = [t for t in inputs if op in ARITHMETIC and self._has(t)]
+        records, columns, mixing = len(self.records), len(self.columns), len(self.mixing)
+        scalars = [t for t in inputs if op in ARITHMETIC and self._any_traced([t])]
         result = super()._run(func, args, kwargs)
+        if (
+            kwargs.get("label_smoothing")
+            and (w := kwargs.get("weight")) is not None
+            and not w.all()
+        ):
+            found |= {UNCOUNTED}
+        made = *self.records[records:], *self.columns[columns:]
+        self._recorded.update({id(record): found for record in made})
         if op in ALONG_A_DIMENSION and SAMPLES in found and (dims := dimensions(op, args, kwargs)):
             found |= {len(self.suspects)}
             self.suspects.append((op, tuple(args[0].shape[dim] for dim in dims)))
@@ -60,12 +69,11 @@ class DataflowTracer(ScalarTracer):
             storage = tensor.untyped_storage()
             if in_place or "out" in kwargs or id(storage) not in given:
                 self._sources[storage] = found | self.sources(tensor)
-        self._recorded.update({id(record): found for record in self.records[records:]})
         return result
 
     def start_anew(self) -> None:
         """This drops the records, and keeps the sources."""
-        self.records, self.mixing, self._ids, self._indexed = [], [], set(), 0
+        self.records, self.columns, self.mixing, self._ids, self._indexed = [], [], [], set(), 0
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

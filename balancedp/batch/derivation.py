@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from balancedp.batch.dataflow import PARAMS, SAMPLES, DataflowTracer, Sources
+from balancedp.batch.dataflow import PARAMS, SAMPLES, UNCOUNTED, DataflowTracer, Sources
 from balancedp.batch.expression import NUMBER, TENSOR, CountKey, Expression, Expressions
 from balancedp.batch.formula import ANYTHING, Formula, Scaling
 from balancedp.batch.tracing import READ_ZERO
@@ -23,7 +23,7 @@ class Derivation:
 
     def __init__(self, tracers: Sequence[DataflowTracer], tolerance: float) -> None:
         self._tracers, self._tolerance, self._scale = tracers, tolerance, 0.0
-        self.expressions = [Expressions(tracer.records) for tracer in tracers]
+        self.expressions = [Expressions(tracer) for tracer in tracers]
         self._mixing = self._mixing_suspects()
 
     def formula(self, values: Sequence[Tensor]) -> Formula:
@@ -154,7 +154,8 @@ class Derivation:
 
     def _mixing_suspects(self) -> dict[Any, Scaling]:
         """An op mixes samples if it ran along a dimension that grows with the batch."""
-        lists, found = [tracer.suspects for tracer in self._tracers], {}
+        lists = [tracer.suspects for tracer in self._tracers]
+        found: dict[Any, Scaling] = {UNCOUNTED: COUPLED}
         for k, ((op, first), (_, second), (_, union)) in enumerate(zip(*lists, strict=False)):
             if any(a and b and a + b == u for a, b, u in zip(first, second, union, strict=False)):
                 found[k] = COUPLED

@@ -5,7 +5,7 @@ The many spellings of a loss come down to `add`, `mul`, `div` and `maximum` over
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from balancedp.batch.denominators import Amount
-from balancedp.batch.tracing import Reduction, ScalarOp, count_labels
+from balancedp.batch.tracing import Reduction, ScalarOp, ScalarTracer, count_labels
 
 NUMBER, TENSOR = "number", "tensor"
 _MOST_NODES, _DEEPEST = 20_000, 64  # beyond these, an expression counts as one unknown tensor
@@ -62,10 +62,10 @@ class Expression:
 class Expressions:
     """This table has the expression behind each tensor that a tracer recorded."""
 
-    def __init__(self, records: Sequence[Reduction | ScalarOp]) -> None:
+    def __init__(self, tracer: ScalarTracer) -> None:
         self._known: dict[int, Expression] = {}
         self._reductions: list[Expression] = []
-        for record in records:
+        for record in tracer.records:
             if isinstance(record, Reduction):
                 made = Expression(f"{record.op}()", (), record.result, record)
                 self._reductions.append(made)
@@ -73,6 +73,9 @@ class Expressions:
                 made = self._from_op(record)
             made.sealed |= record.result.requires_grad and not record.grad_enabled
             self._known[id(record.result)] = made
+        for column in tracer.columns:
+            made = Expression(f"{column.op}()", (), column.result, column)
+            self._known.setdefault(id(column.result), made)
 
     def of(self, value: Any) -> Expression:
         if not isinstance(value, Tensor):

@@ -25,6 +25,8 @@ ALONG_A_DIMENSION = SELECTIONS | {
     *("median", "nanmedian", "quantile", "nanquantile", "sum", "mean", "std", "var"),
     *("std_mean", "var_mean", "logsumexp", "cumsum", "softmax", "log_softmax"),
 }
+# These often do so too. They are no proof, but one that is new calls for a probe.
+REARRANGING = frozenset({"bincount", "histc", "unique", "roll", "flip", "cdist", "pdist"})
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "rdiv", "compare", "clamp", "maximum"})
 
 _SPELLINGS = {

@@ -92,10 +92,10 @@ class ScalarInference:
 
     def _of_floats(self) -> Rule:
         whole = self._values[2]
+        formula = self._derivation.formula(self._values)
+        if formula.scaling not in (Scaling.OPAQUE, Scaling.COUPLED):
+            return self._by_formula(formula)
         if whole.numel() == 1:
-            formula = self._derivation.formula(self._values)
-            if formula.scaling not in (Scaling.OPAQUE, Scaling.COUPLED):
-                return self._by_formula(formula)
             return self._by_values(formula)
         same = all(error_of(v, whole) <= self._tolerance for v in self._values[:2])
         if same and SAMPLES not in self._trials[2].tracer.sources(whole):

@@ -4,7 +4,7 @@ torch.compile traces through the recorder, which makes the recorded tensors outp
 So the code here keeps to what the compiler can follow.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from balancedp.batch.ops import (
     ALONG_A_DIMENSION,
     ARITHMETIC,
     LABEL_LOSSES,
+    REARRANGING,
     ROW_LOSSES,
     SUMS,
     dimensions,
@@ -57,6 +58,7 @@ class ScalarTracer(TorchFunctionMode):
         super().__init__()
         self.records: list[Reduction | ScalarOp] = []
         self.mixing: list[str] = []  # what may have made samples depend on each other
+        self.columns: list[Reduction] = []  # along the first dimension only, as in `x.mean(0)`
         self._ids: set[int] = set()
         self._indexed = 0
 
@@ -72,16 +74,17 @@ class ScalarTracer(TorchFunctionMode):
 
     def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, in_place, parameters = identify(func)
-        operands = args[0] if op == "stack" and args else args
-        for each in operands:
-            if isinstance(each, Tensor) and each.dim() <= 1 and self._has(each):
-                return self._scalar_op(func, op, args, kwargs, in_place)
+        if self._any_traced(args[0] if op == "stack" and args else args):
+            return self._scalar_op(func, op, args, kwargs, in_place)
         named = {"reduction": "mean", **dict(zip(parameters, args)), **kwargs} if parameters else {}  # noqa: B905
         if op in LABEL_LOSSES and named and args:
             args = _with_finite_gradient(op, args, named)
         result = func(*args, **kwargs)
-        if op in ALONG_A_DIMENSION and 0 in dimensions(op, args, kwargs):
+        if op in REARRANGING or (op in ALONG_A_DIMENSION and 0 in dimensions(op, args, kwargs)):
             self.mixing.append(op)
+            if op in ("sum", "mean") and result.numel():
+                rows = args[0].numel() // result.numel()
+                self.columns.append(Reduction(op, rows, rows, result, torch.is_grad_enabled()))
         if isinstance(result, Tensor) and result.dim() == 0 and result.dtype != torch.bool:
             first = args[0] if args else kwargs.get("input")
             if isinstance(first, Tensor) and first.dim() and op != "fresh":
@@ -91,13 +94,14 @@ class ScalarTracer(TorchFunctionMode):
                 )
         return result
 
-    def _has(self, tensor: Tensor) -> bool:
+    def _any_traced(self, values: Sequence[Any]) -> bool:
         if torch.compiler.is_compiling():
-            return any(record.result is tensor for record in self.records)
+            small = [t for t in values if isinstance(t, Tensor) and _is_small(t)]
+            return any(record.result is tensor for tensor in small for record in self.records)
         if self._indexed < len(self.records):
             self._ids.update(id(record.result) for record in self.records[self._indexed :])
             self._indexed = len(self.records)
-        return id(tensor) in self._ids
+        return not self._ids.isdisjoint(map(id, values))
 
     def _scalar_op(
         self,
@@ -107,7 +111,9 @@ class ScalarTracer(TorchFunctionMode):
         kwargs: dict[str, Any],
         in_place: bool,
     ) -> Any:
-        others = [each for each in args if isinstance(each, Tensor) and not self._has(each)]
+        others = [
+            each for each in args if isinstance(each, Tensor) and not self._any_traced([each])
+        ]
         # A loss may start as torch.zeros(1).
         if any(each.numel() != 1 if op == "add" else each.dim() for each in others):
             if op in ARITHMETIC:
@@ -122,12 +128,17 @@ class ScalarTracer(TorchFunctionMode):
         if not torch.compiler.is_compiling() and isinstance(result, int | float) and result == 0:
             self.mixing += [READ_ZERO] * (op in ("item", "copy"))
         made = args[0] if in_place else result
-        if isinstance(made, Tensor) and made.dim() <= 1 and op != "fresh":
+        if isinstance(made, Tensor) and _is_small(made) and op != "fresh":
             operands = tuple(args[0]) if op == "stack" else args
             self.records.append(
                 ScalarOp(op, operands, kwargs, before, made, torch.is_grad_enabled())
             )
         return result
+
+
+def _is_small(tensor: Tensor) -> bool:
+    """Scalars come in any shape, or stacked."""
+    return tensor.dim() <= 1 or tensor.numel() == 1
 
 
 def _describe(op: str, first: Tensor, named: dict[str, Any]) -> tuple[str, Any]:

@@ -46,7 +46,7 @@ class UnprobedPass:
 
     def _rules(self, request: Request, piece: Piece, tracer: ScalarTracer) -> Rules:
         """This also fills in the counts of `piece`."""
-        rules, expressions = {}, Expressions(tracer.records)
+        rules, expressions = {}, Expressions(tracer)
         for path, leaf in walk(piece.value, result=True) if self._size else ():
             if not isinstance(leaf, Tensor):
                 continue

@@ -50,6 +50,7 @@ class OpMonitor(DispatchMode):
         self.wrote_outside = False  # to something that is not a parameter
         self._effects, self._own, self._still = effects, own, still
         self._precision = contextlib.ExitStack()
+        self.written: set[int] = set()  # storages
         self._draws_left = _MOST_DRAWS if still else 0
         self._owners: dict[int, list[int]] = {}
         for position, param in enumerate(params):
@@ -108,6 +109,7 @@ class OpMonitor(DispatchMode):
 
     def _save(self, tensor: Tensor, own: set[int]) -> None:
         storage = storage_id(tensor)
+        self.written.add(storage)
         if not storage or not tensor.numel() or (storage in own and storage not in self._owners):
             return
         self._effects.written.update(self._owners.get(storage, ()))

@@ -127,7 +127,7 @@ class Request:
 
 def read_scalars(rules: Rules, tracer: ScalarTracer, piece: Piece) -> None:
     """Each scalar that fits its rule gets a reading, and the value that goes with that."""
-    expressions = Expressions(tracer.records)
+    expressions = Expressions(tracer)
 
     def visit(path: Path, leaf: Any) -> Any:
         rule = rules.get(path)

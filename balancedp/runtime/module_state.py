@@ -8,7 +8,6 @@ a result that forward does not read later  a `StoredTensor`, which warns if it i
 """
 
 import threading
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,7 +27,7 @@ from balancedp.replica.compiling import stance
 from balancedp.replica.imprint import put
 from balancedp.replica.rebind import rebind
 from balancedp.replica.stored import StoredTensor
-from balancedp.request.warn import Warn
+from balancedp.request.warn import Warn, quietly
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.transaction import Transaction
 
@@ -123,9 +122,8 @@ class StateUpdate:
         for piece in {slot.piece.start: slot.piece for slot in slots}.values():
             own, k = [slot for slot in slots if slot.piece == piece], piece.device_index
             probe = StateProbe(call.request, piece, with_loss=self._with_loss)
-            job = partial(probe.look, [slot.change.subject for slot in own])
-            quiet = warnings.catch_warnings(action="ignore")
-            with profiler_label("balancedp::probe"), stance("force_eager"), quiet:
+            job = partial(quietly, probe.look, [slot.change.subject for slot in own])
+            with profiler_label("balancedp::probe"), stance("force_eager"):
                 found = call.workers.run({k: job}, call.request.caller, threading.Event())[k]
             if isinstance(found, BaseException):
                 raise found

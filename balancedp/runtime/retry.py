@@ -1,6 +1,7 @@
 """This module runs a step again after a failure that has a remedy."""
 
 import re
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -21,7 +22,9 @@ from balancedp.scheduler.schedule import Strategy
 
 T = TypeVar("T")
 _ALONE_CALLS = 64  # before a split is tried again
-_SIZES = re.compile(r"shape|size|dimension|divisible|multiple of|\beven|unpack", re.IGNORECASE)
+_SIZES = re.compile(
+    r"shape|size|dimension|divisible|multiple of|\beven|unpack|% ?\w|len\(", re.IGNORECASE
+)
 _Shrinking = tuple[int, int, DeviceBudget]  # a device, and the size that is taken to have failed
 
 
@@ -147,7 +150,7 @@ class RetryLoop:
 
 def _is_about_sizes(error: Exception) -> bool:
     """Any other error would only be raised a second time, and later."""
-    kinds = RuntimeError | ValueError | IndexError
-    return isinstance(error, AssertionError) or (
-        isinstance(error, kinds) and _SIZES.search(str(error)) is not None
-    )
+    if not isinstance(error, RuntimeError | ValueError | IndexError | AssertionError):
+        return False
+    bare_assert = isinstance(error, AssertionError) and traceback.extract_tb(error.__traceback__)
+    return _SIZES.search(f"{error} {bare_assert[-1].line if bare_assert else ''}") is not None

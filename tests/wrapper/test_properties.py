@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -72,6 +73,7 @@ def test_any_split_gives_the_bare_modules_loss_and_gradients(split, loss, route,
     assert sum(model.plan.sizes) == len(lengths)
 
 
+@pytest.mark.filterwarnings("ignore:Some devices sit idle")
 @settings(max_examples=60)
 @given(
     split=splits(),
