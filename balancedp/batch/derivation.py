@@ -30,6 +30,12 @@ class Derivation:
         whole = _float(values[2])
         self._scale = abs(whole) / 20 if math.isfinite(whole) else 0.0
         found = self._derive([e.of(v) for e, v in zip(self.expressions, values, strict=True)])
+        has_empty_piece = (
+            not all(map(_float, values))
+            and READ_ZERO in self._tracers[1].mixing + self._tracers[0].mixing
+        )
+        if found.scaling is SUM and has_empty_piece:  # its terms may have been divided by the count
+            found = replace(found, scaling=OPAQUE)
         if found.scaling in (PADDED, INVERSE):
             found = replace(found, scaling=COUPLED)
         return replace(found, mixing=frozenset().union(*(t.mixing for t in self._tracers)))
@@ -65,9 +71,11 @@ class Derivation:
                 parts[k] = Formula(NUMBER, CONSTANT, bounds=(0, 0))
                 return Formula("mul", CONSTANT, tuple(parts))
         made = Formula(union.op, CONSTANT, tuple(map(self._derive, columns)))
-        scalings = [part.scaling for part in made.operands]
-        if union.op == "div" and scalings[1] is CONSTANT:
+        if union.op == "div" and all(e.op == NUMBER and e.value == 0 for e in columns[1]):
+            made = replace(made, operands=(made.operands[0], Formula(NUMBER, SUM)))  # a count
+        elif union.op == "div" and made.operands[1].scaling is CONSTANT:
             made = self._with_checked_divisor(made, union.operands[1])
+        scalings = [part.scaling for part in made.operands]
         if made.scaling is COUPLED or set(scalings) == {CONSTANT}:
             return made
         if union.op == "add" and OPAQUE in scalings and (loop := self._loop(three)).scaling is SUM:
@@ -116,9 +124,8 @@ class Derivation:
         if not grows or records[2].op not in ("sum", "mean"):
             return OPAQUE
         if records[2].op == "sum":
-            # A kernel that the tracer cannot see, or a number from the host, may have divided it.
-            counted = PARAMS in self._sources(union) and READ_ZERO in self._tracers[2].mixing
-            hidden = not (a and b) and (counted or not from_samples)
+            # A kernel that the tracer cannot see may have divided it.
+            hidden = not ((a and b) or from_samples)
             return SUM if self._near(a + b, whole, max(abs(a), abs(b))) and not hidden else OPAQUE
         first, second, total = (_float(each.count()[1]) for each in three)
         if not self._near(first + second, total, 0):

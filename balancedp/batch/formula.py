@@ -13,6 +13,7 @@ from torch import Tensor
 
 from balancedp.batch.denominators import Amount, Denominator, nonzero
 from balancedp.batch.expression import NUMBER, CountKey, Expression, Expressions
+from balancedp.batch.tracing import READ_ZERO
 
 ANYTHING = frozenset({"*"})
 _TINY = 1e-30  # as a floor, it turns a batch with no terms into 0 and not NaN
@@ -100,22 +101,26 @@ def read(
     """
     expression = expressions.of(value)
     for position, formula in enumerate(formulas):
-        known = formula.ops == ANYTHING or formula.mixing.issuperset(mixing)
-        match = _match(formula, expression) if known else None
-        if match is None or not expressions.totals.keys() >= set(filter(None, formula.counts)):
+        match = _match(formula, expression)
+        if match is None or any(key and key not in expressions.totals for key in formula.counts):
             continue
+        on_host = [each.expression.value for each in match.walk() if _is_host_count(each.formula)]
+        harmless = {READ_ZERO} if formula.counts or 0 in on_host else set()
+        if formula.ops != ANYTHING and not formula.mixing.union(harmless).issuperset(mixing):
+            continue
+        if size > 1 and 1 in on_host:  # Python's `max(count, 1)` shows only as a 1
+            return None
         constants = tuple(
             float(each.expression.value)
             for each in match.walk()
             if (each.formula.op, each.formula.scaling) == (NUMBER, Scaling.CONSTANT)
         )
-        if size > 1 and any(map(_may_be_a_floor, match.walk())):
-            return None
         found: tuple[list[Denominator], Tensor] | None = [], value
         if formula.counts:
             counts = [expressions.counted(key) if key else float(size) for key in formula.counts]
             denominators = [Denominator.of(_wide(count, value)) for count in counts]
-            found = denominators, _zero_if_empty(value, denominators[0].divisor)
+            is_safe = formula.counts[0] is not None and formula.counts[0][1] == "labels"
+            found = _unless_empty(value, denominators, is_safe=is_safe)
         elif formula.scaling is not Scaling.SUM:
             found = _means(match, value, size, apart)
         return found and (Reading(position, constants, tuple(found[0])), found[1])
@@ -129,10 +134,8 @@ def trusted_mean(expressions: Expressions, value: Tensor) -> Formula | None:
     return Formula("", Scaling.OPAQUE, ops=ANYTHING, counts=(keys[0],)) if keys else None
 
 
-def _may_be_a_floor(match: _Match) -> bool:
-    """Python's `max(count, 1)` shows only as a 1."""
-    counts = (match.formula.op, match.formula.scaling) == (NUMBER, Scaling.SUM)
-    return counts and match.expression.value == 1
+def _is_host_count(formula: Formula) -> bool:
+    return (formula.op, formula.scaling) == (NUMBER, Scaling.SUM)
 
 
 def _match(formula: Formula, expression: Expression) -> _Match | None:
@@ -178,7 +181,8 @@ def _means(
     if not apart and all(isinstance(d.terms, float) and d.terms for d in denominators):
         return denominators, value
     if match.expression.sealed:
-        return denominators, _zero_if_empty(value, denominators[0].divisor)
+        is_safe = all(t.plain for t in means) or all(d.floor or d.offset for d in denominators)
+        return _unless_empty(value, denominators, is_safe=is_safe)
     parts = [
         _like(functools.reduce(operator.add, (term.value() for term in group)), value)
         for group in (groups.values() if apart else [terms])
@@ -247,6 +251,16 @@ def _wide(count: Any, like: Tensor) -> Amount:
         return float(count)
     dtype = torch.promote_types(like.real.dtype, torch.float32)
     return (count.reshape(()) if count.dim() else count).to(dtype)
+
+
+def _unless_empty(
+    value: Tensor, denominators: list[Denominator], *, is_safe: bool
+) -> tuple[list[Denominator], Tensor]:
+    """Unless it `is_safe`, an empty mean's backward may give NaN, so the host must leave it out."""
+    if is_safe:
+        return denominators, _zero_if_empty(value, denominators[0].divisor)
+    known = [replace(d, terms=float(d.terms), divisor=float(d.divisor)) for d in denominators]
+    return known, value if known[0].divisor else torch.zeros_like(value)
 
 
 def _zero_if_empty(mean: Tensor, count: Amount) -> Tensor:

@@ -26,8 +26,7 @@ def reduce_gradients(
     totals: Gradients = [None] * len(originals)
     packable = tuple(_sum_odd_ones(originals, replicas, coefficients, totals))
     dense = originals.part(packable)
-    # A small model must not need several times its size for staging.
-    limit = min(BUCKET_BYTES, max(1 << 20, dense.nbytes // 4))
+    limit = _bucket_limit(dense.nbytes)
     for bucket in dense.buckets(limit, GRADIENT_ALIGNMENT):
         members = [packable[position] for position in bucket.members]
         rows = [[gradients[k] for k in members] for gradients in replicas]
@@ -43,6 +42,16 @@ def reduce_gradients(
             for k in members:
                 gradients[k] = None
     return totals
+
+
+def staging_bytes(gradient_bytes: int, replicas: int) -> int:
+    """Each replica's bucket waits beside the sums, and a sum in plain torch needs one more."""
+    return min(gradient_bytes, _bucket_limit(gradient_bytes)) * (replicas + 1)
+
+
+def _bucket_limit(gradient_bytes: int) -> int:
+    """A small model must not need several times its size for staging."""
+    return min(BUCKET_BYTES, max(1 << 20, gradient_bytes // 4))
 
 
 def _sum_odd_ones(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from balancedp.comm.buckets import BUCKET_BYTES
+from balancedp.comm.gradients import staging_bytes
 from balancedp.comm.link_rate import LinkRate
 from balancedp.comm.tensor_list import bytes_of
 from balancedp.hardware.devices import CPU
@@ -104,7 +104,7 @@ def has_room_to_reduce(request: Request, first: DeviceBudget) -> bool:
     if request.scale_loss is not None or not request.caller.grad:
         return True
     grads = request.snapshot.params.part(request.snapshot.params.trainable).nbytes
-    staging = min(grads, 2 * BUCKET_BYTES) * (len(request.settings.devices) - 1) / 2
+    staging = staging_bytes(grads, len(request.settings.devices))
     return 2 * grads + staging <= first.free - first.fixed
 
 

@@ -21,6 +21,10 @@ from balancedp.scheduler.schedule import Schedule, Strategy, with_rank_strategy,
 from balancedp.scheduler.throughput import ThroughputTracker
 
 _AS_STOCK = "This call is split equally, as nn.DataParallel splits it, because"
+_CROWDED = (
+    "has no room for the other devices' gradients beside its own. Put the device with the most "
+    "memory first in device_ids, or free some of its memory."
+)
 
 
 class Scheduler:
@@ -83,11 +87,8 @@ class Scheduler:
             return None
         self._prober.current()
         first, count = self._settings.first_device, len(self._settings.devices)
-        reason = f"{first} has no room for the other devices' gradients beside its own"
-        text = (
-            f"The first device takes the whole batch, because {reason}. Put the device with the "
-            "most memory first in device_ids, or free some of its memory."
-        )
+        reason = f"{first} {_CROWDED}"
+        text = f"The first device takes the whole batch, because {reason}"
         plan = Plan(((self._size,), *[()] * (count - 1)))
         budgets = self._memory.budgets(self._request, None, Granularity(), measured=False)
         warnings = (("crowded", text),) * (count > 1)
@@ -145,9 +146,9 @@ class Scheduler:
         if count > 1 and not has_room_to_reduce(request, budgets[0]):
             if fits_bare(request, budgets[0]) and (bare := self._bare()):
                 return bare
-            serving = (
-                tuple(filter(None, serving)) or serving
-            )  # it needs half as much with no samples
+            if serving[0] == 0 and len(serving) > 1:  # then it holds only the gradients' sums
+                text = f"{settings.first_device} gets no samples, because it {_CROWDED}"
+                serving, warnings = serving[1:], (*warnings, ("crowded", text))
         warnings += self._idle_keys(probed)
         sizes, reason, balanced = self._sizes(serving, granularity, spec)
         if probed.equal is not None and len(serving) == count > 1:

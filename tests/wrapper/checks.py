@@ -56,3 +56,21 @@ def snapshot(module):
 
 def unchanged(module, before):
     torch.testing.assert_close(snapshot(module), before, rtol=0, atol=0)
+
+
+def gradient_error(module, twin):
+    """The relative error over all parameters, for precisions in which elements cannot match."""
+    ours, theirs = (
+        torch.cat([p.grad.cpu().double().flatten() for p in each.parameters()])
+        for each in (module, twin)
+    )
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def step(model, route, *args, **kwargs):
+    """One backward pass of a module's own mean or of loss_fn, by either route."""
+    if route == "forward_backward":
+        return model.forward_backward(*args, **kwargs)
+    loss = model(*args, **kwargs).mean()
+    loss.backward()
+    return loss
