@@ -350,6 +350,27 @@ def test_a_function_can_be_hidden_from_the_compiler():
     assert torch.compile(function, backend="eager")(torch.zeros(1)) == (1, False)
 
 
+def test_a_function_can_be_a_constant_to_the_compiler():
+    @compat.constant_when_compiled
+    def name_of(function):
+        return function.__name__.strip("_")
+
+    def function(x):
+        return x + len(name_of(torch.Tensor.__add__))
+
+    assert torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1)) == 3
+
+
+def test_a_function_can_be_compiled_only_as_a_part_of_others():
+    @compat.compiled_only_inline
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    assert torch.compile(lambda x: inner(x), backend="eager")(torch.zeros(1)) == 1
+    unfollowed = torch.compiler.disable(lambda x: inner(x), recursive=False)
+    assert torch.compile(lambda x: unfollowed(x), backend="eager")(torch.zeros(1)) == 0
+
+
 def test_the_compilers_stance_and_limit():
     with torch.compiler.set_stance("force_eager"):
         assert compat.compiler_stance() == "force_eager"

@@ -21,7 +21,9 @@ _Three = Sequence[Expression]
 class Derivation:
     """A derivation compares the three passes, part by part."""
 
-    def __init__(self, tracers: Sequence[DataflowTracer], tolerance: float) -> None:
+    def __init__(self, tracers: Sequence[DataflowTracer], tolerance: float, noise: float) -> None:
+        """`noise` is how far what the module computes may differ between passes."""
+        self._noise = noise
         self._tracers, self._tolerance, self._scale = tracers, tolerance, 0.0
         self.expressions = [Expressions(tracer) for tracer in tracers]
         self._mixing = self._mixing_suspects()
@@ -126,14 +128,18 @@ class Derivation:
         if records[2].op == "sum":
             # A kernel that the tracer cannot see may have divided it.
             hidden = not ((a and b) or from_samples)
-            return SUM if self._near(a + b, whole, max(abs(a), abs(b))) and not hidden else OPAQUE
+            return (
+                SUM
+                if self._near(a + b, whole, max(abs(a), abs(b)), self._noise) and not hidden
+                else OPAQUE
+            )
         first, second, total = (_float(each.count()[1]) for each in three)
         if not self._near(first + second, total, 0):
             return OPAQUE
         pieces = [(value, count) for value, count in ((a, first), (b, second)) if count]
         mean = sum(value * count / total for value, count in pieces)
         scale = max((abs(value) for value, _ in pieces), default=0.0)
-        return MEAN if self._near(mean, whole, scale) else OPAQUE
+        return MEAN if self._near(mean, whole, scale, self._noise) else OPAQUE
 
     def _loop(self, three: _Three) -> Formula:
         """A loop over samples or chunks has other terms in each pass, so only its total counts."""

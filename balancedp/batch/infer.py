@@ -17,16 +17,22 @@ from balancedp.batch.tree import Cycles, Path, parts, walk
 
 ReductionOption = str | Mapping[Any, str]
 _MOST_FORMULAS = 8
+_LOOSEST = 0.25  # a tolerance that still tells a mean from a sum
 
 
 class RuleInference:
     """An inference compares the trials, output by output, and gives each output a rule."""
 
     def __init__(
-        self, trials: Sequence[Trial], reduction: ReductionOption, dim: int, tolerance: float
+        self,
+        trials: Sequence[Trial],
+        reduction: ReductionOption,
+        dim: int,
+        tolerance: float,
+        noise: float = 0.0,
     ) -> None:
         self._trials, self._reduction = trials, reduction
-        self._dim, self._tolerance = dim, tolerance
+        self._dim, self._tolerance, self._noise = dim, tolerance, noise
         self.rules: Rules = {}
         self._cycles = Cycles()
         self._visit((), [trial.value for trial in trials])
@@ -50,7 +56,7 @@ class RuleInference:
 
     @cached_property
     def _derivation(self) -> Derivation:
-        return Derivation([trial.tracer for trial in self._trials], self._tolerance)
+        return Derivation([trial.tracer for trial in self._trials], self._tolerance, self._noise)
 
     def _visit(self, path: Path, values: list[Any]) -> None:
         first, second, union = values
@@ -88,7 +94,8 @@ class RuleInference:
             return Rule(Join.ALONG, dim, rows=rows.pop() if len(rows) == 1 else 0)
         if not first == second == union:
             return Rule(Join.COUPLED)
-        scalar = ScalarInference(self._trials, self._derivation, path, values, self._tolerance)
+        tolerance = max(self._tolerance, min(self._noise, _LOOSEST))
+        scalar = ScalarInference(self._trials, self._derivation, path, values, tolerance)
         return scalar.rule(for_output(self._reduction, path))
 
 

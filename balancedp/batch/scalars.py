@@ -59,7 +59,7 @@ class ScalarInference:
         tolerance: float,
     ) -> None:
         self._trials, self._derivation, self._path = trials, derivation, path
-        self._values, self._tolerance = values, tolerance
+        self._outputs, self._tolerance = values, tolerance
         self._wide = [_wide(value) for value in values]
         self._scale = max((float(v.norm()) for v in self._wide if v.isfinite().all()), default=0.0)
         self._user = [trial.user_count(path) for trial in trials[:2]]
@@ -68,7 +68,7 @@ class ScalarInference:
     def rule(self, stated: str | None) -> Rule:
         if stated == "sum":
             return Rule(Join.SUM, stated=True)
-        whole = self._values[2]
+        whole = self._outputs[2]
         rule = (
             self._of_floats()
             if whole.is_floating_point() or whole.is_complex()
@@ -87,17 +87,17 @@ class ScalarInference:
         first, second, union = self._wide
         if torch.equal(first, union) and torch.equal(second, union):
             return Rule(Join.CONSTANT if self._scale else Join.ZERO)
-        counts = self._values[2].dtype != torch.bool and torch.equal(first + second, union)
+        counts = self._outputs[2].dtype != torch.bool and torch.equal(first + second, union)
         return Rule(Join.SUM if counts else Join.COUPLED)
 
     def _of_floats(self) -> Rule:
-        whole = self._values[2]
-        formula = self._derivation.formula(self._values)
+        whole = self._outputs[2]
+        formula = self._derivation.formula(self._outputs)
         if formula.scaling not in (Scaling.OPAQUE, Scaling.COUPLED):
             return self._by_formula(formula)
         if whole.numel() == 1:
             return self._by_values(formula)
-        same = all(error_of(v, whole) <= self._tolerance for v in self._values[:2])
+        same = all(error_of(v, whole) <= self._tolerance for v in self._outputs[:2])
         if same and SAMPLES not in self._trials[2].tracer.sources(whole):
             return Rule(Join.MEAN)  # such as a parameter
         return self._by_values(Formula("", Scaling.OPAQUE, ops=ANYTHING))
@@ -107,7 +107,7 @@ class ScalarInference:
         tables = self._derivation.expressions
         found = [
             read([formula], value, table, (), trial.size, apart=False)
-            for value, table, trial in zip(self._values, tables, self._trials[:2], strict=False)
+            for value, table, trial in zip(self._outputs, tables, self._trials[:2], strict=False)
         ]
         columns = list(zip(*(each[0].denominators for each in found if each), strict=False))
         if len(columns) > 1 and not in_proportion(columns, CPU):
@@ -173,7 +173,7 @@ class ScalarInference:
     def _gradient_error(self, coefficients: Sequence[float]) -> float:
         """Gradients differ between samples where values hardly do."""
         if self._gradients is None:
-            single = self._values[2].numel() == 1
+            single = self._outputs[2].numel() == 1
             self._gradients = [t.gradient(self._path) if single else None for t in self._trials]
         *pieces, whole = self._gradients
         terms = [g * c for g, c in zip(pieces, coefficients, strict=True) if c and g is not None]

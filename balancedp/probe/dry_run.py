@@ -62,15 +62,19 @@ class DryRun:
         return replica
 
     def forward(
-        self, starts: Sequence[int], moments: HeldMoments, *, other_draws: bool = False
+        self, starts: Sequence[int], moments: HeldMoments, *, disturbed: bool = False
     ) -> DryRunOutput:
-        """The pass covers one unit of samples from each of `starts`."""
+        """The pass covers one unit of samples from each of `starts`.
+
+        A `disturbed` one has other random numbers, and inputs that differ by a little rounding.
+        """
         request, tracer, replica = self.request, DataflowTracer(), self.replica()
         leaves = self._inputs([(start, self.unit) for start in starts], tracer)
         tracer.mark(replica.params, PARAMS)
         with self.modes(tracer, moments, grad=not self.precise):
-            if other_draws:
+            if disturbed:
                 random.random(), np.random.rand(), torch.rand(1), torch.rand(1, device=self.device)
+                leaves = map_tensors(leaves, _nudged)
             output, target = request.forward(replica.module, map_tensors(leaves, Tensor.clone))
         count, gradient = (
             partial(request.user_count, leaves),
@@ -149,3 +153,12 @@ class DryRun:
                 return None
         flats = [grad.to_dense().flatten() for grad in grads]
         return torch.cat([flat[:: len(flat) // _COMPARED_ELEMENTS | 1].cpu() for flat in flats])
+
+
+def _nudged(tensor: Tensor) -> Tensor:
+    """Whole numbers stay, since they may be masks or labels."""
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        return tensor
+    epsilon = torch.finfo(tensor.dtype).eps
+    factor = 1 + (epsilon if tensor.itemsize < 4 else 100 * epsilon)
+    return tensor.where(tensor.frac() == 0, tensor * factor)

@@ -165,8 +165,9 @@ def _gradient(result: Any, outputs: Sequence[Tensor], path: Path) -> Tensor | No
     if not (tracked and scalar.requires_grad):
         return None
     still = OpMonitor((), SideEffects(), still=True)  # as the forward pass was
-    with torch.inference_mode(False), torch.enable_grad(), still:
+    on_this_thread = torch.autograd.set_multithreading_enabled
+    with torch.inference_mode(False), on_this_thread(False), torch.enable_grad(), still:
         grads = torch.autograd.grad(
             scalar.sum(), tracked, retain_graph=True, materialize_grads=True
         )
-    return torch.cat([grad.flatten() for grad in grads])
+    return torch.cat([grad.cpu().flatten() for grad in grads])

@@ -6,7 +6,6 @@ It takes samples in units. A unit is `multiple_of` samples, the fewest that may 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -25,7 +24,7 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.dry_run import DryRun
 from balancedp.probe.loss import LossProbe
 from balancedp.probe.result import Observation
-from balancedp.probe.rows import why_rows_differ
+from balancedp.probe.rows import MARGIN, difference, why_rows_differ
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import BadCountError, Goal, Request
 
@@ -124,8 +123,17 @@ class OutputProbe:
             trials = [replace(trial, user_count=lambda _: None) for trial in trials]
         tolerance = dry_run.tolerance(1e-4)
         inference = RuleInference(trials, reduction, settings.dim, tolerance)
-        outputs, again = inference.rules, partial(dry_run.forward, [*first, *second], moments)
-        equal = why_rows_differ(inference, tolerance, again)
+        equal = why_rows_differ(inference, tolerance)
+        if equal or any(rule.unchecked or not rule.settled for rule in inference.rules.values()):
+            # Draws that cannot be held still, and rounding that BatchNorm magnifies, prove nothing.
+            again = dry_run.forward([*first, *second], moments, disturbed=True)
+            noise = difference(again.trial.value, union.trial.value)
+            equal = why_rows_differ(inference, max(tolerance, noise))
+            if MARGIN * noise > tolerance:
+                inference = RuleInference(
+                    trials, reduction, settings.dim, tolerance, MARGIN * noise
+                )
+        outputs = inference.rules
         seen = Observation(outputs, {}, 1, has_scalars(outputs), equal=equal)
         if not self._with_loss:
             return seen, None

@@ -22,6 +22,14 @@ def masked(output, target):
     return ((output - target).square() * kept).sum() / kept.sum()
 
 
+def over_objects(output, target):
+    return (output - target).square().sum() / ((target > 0.5).sum().clamp(min=1) + 0.01)
+
+
+def two_means(output, target):
+    return masked(output, target) + 0.3 * output.abs().mean()
+
+
 def case(name):
     """A loss, the wrapper's options, inputs and targets."""
     x, y, classes = rand(13, 6), rand(13, 5), torch.randint(5, (13,))
@@ -36,6 +44,9 @@ def case(name):
         "only padding": (F.cross_entropy, {}, x, classes.masked_fill(torch.arange(13) > 8, -100)),
         "loss_count": (masked, count, x, y),
         "a count of 0": (masked, count, x, unlabelled),
+        "masked": (masked, {}, x, unlabelled),
+        "a floor": (over_objects, {}, x, unlabelled),
+        "two means": (two_means, {}, x, unlabelled),
         "coupled": (dice, {}, x, (y > 0).double()),
         "stated gather": (F.mse_loss, {"reduction": "gather"}, x, y),
     }[name]
@@ -48,6 +59,7 @@ def case(name):
     [
         *("mean", "sum", "class weights", "padding", "only padding"),
         *("loss_count", "a count of 0", "coupled", "stated gather"),
+        *("masked", "a floor", "two means"),
     ],
 )
 @on_ranks(2, 3)
@@ -129,6 +141,26 @@ def test_a_loss_inside_the_module(route, cap):
     else:
         same(model.forward_backward(mine(x), mine(y)), expected)
     same_gradients(model.module, twin)
+
+
+@both_routes
+@pytest.mark.parametrize("cap", [None, 2])
+@on_ranks(2)
+def test_two_means_inside_the_module_with_a_mask_that_comes_late(route, cap):
+    model, twin = wrapped(Around(lambda s, x, y: two_means(s.net(x), y)), max_micro_batch=cap)
+    for step in range(4):
+        x, y = rand(13, 6), rand(13, 5).abs() + 1 if step < 2 else rand(13, 5)
+        twin(x, y).backward()
+        assert train(model, route, mine(x), mine(y)).shape == ()
+        same_gradients(model.module, twin)
+        model.zero_grad(), twin.zero_grad()
+
+
+@on_ranks(2)
+def test_a_forward_that_mixes_samples_is_named():
+    model, _ = wrapped(Around(lambda self, x: self.net(x - x.mean(0))))
+    with pytest.warns(UserWarning, match=r"Each rank sees only its own samples.*mixes"):
+        model(mine(rand(13, 6))).sum().backward()
 
 
 @pytest.mark.parametrize("cap", [None, 2])

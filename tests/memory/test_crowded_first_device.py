@@ -28,9 +28,8 @@ def train(model, route, batches, accumulate):
 
 def leave_room_for_the_bare_module(batches, accumulate, factor):
     gc.collect()
-    there = [x.to("sim:0") for x in batches]
+    there = (x.to("sim:0") for x in batches)
     peak = peak_during(lambda: train(layers().to("sim:0"), "call", there, accumulate), 0)
-    del there
     gc.collect()
     simgpu.configure(0, memory=torch.sim.memory_allocated(0) + int(factor * peak))
 

@@ -1,7 +1,5 @@
 """torchvision's architectures, with random weights, in float32 (float64 on CUDA)."""
 
-import contextlib
-
 import pytest
 import torch
 from reference import both_routes, same, train, twins
@@ -124,10 +122,7 @@ def test_faster_rcnn_predicts(rig):
 
 @pytest.mark.parametrize("reduction", ["auto", "mean"])
 def test_faster_rcnn_trains(rig, reduction):
-    """Its losses are means over boxes that it draws at random.
-
-    So the reference is the bare model on the same shards, with every box drawn.
-    """
+    """Its losses are means over boxes that it draws at random, so here it draws every box."""
     net = detector(box_batch_size_per_image=10**4, rpn_batch_size_per_image=10**4)
     images, targets = scenes(4)
     calibrate(net, images, targets)
@@ -138,19 +133,10 @@ def test_faster_rcnn_trains(rig, reduction):
     def total():
         return sum(loss.mean() for loss in model(images, targets).values())
 
-    fallback = pytest.warns(UserWarning, match="split equally.*reduction")
-    with fallback if reduction == "auto" else contextlib.nullcontext():
-        before = total()
+    before = total()
     before.backward()
-    assert model.plan.sizes == ((2, 2) if reduction == "auto" else (3, 1))
-    cut, boxes = model.plan.sizes[0], []
-    twin.roi_heads.box_head.register_forward_hook(lambda _, args, out: boxes.append(len(out)))
-    shards = [twin(images[shard], targets[shard]) for shard in (slice(cut), slice(cut, None))]
-    for losses, size, count in zip(shards, model.plan.sizes, boxes, strict=True):
-        weights = dict.fromkeys(losses, size / 4)
-        if reduction == "mean":  # a cross-entropy, whose denominator can be seen
-            weights["loss_classifier"] = count / sum(boxes)
-        sum(weights[key] * loss for key, loss in losses.items()).backward()
+    assert model.plan.sizes == (3, 1)
+    sum(twin(images, targets).values()).backward()
     check_gradients(net, twin)
     optimizer.step()
     assert total() < before

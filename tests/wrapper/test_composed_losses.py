@@ -1,13 +1,16 @@
 """Losses composed at random are right in every step, or a warning has come first.
 
-`pytest --hypothesis-show-statistics` on this file prints the share that is exact.
+With `pytest -s` it prints how many were exact. `COMPOSED_LOSSES=400` runs more of them.
 """
 
+import os
 import warnings
+from collections import Counter
 
+import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import Around, Rig, twins
 from torch import nn
@@ -62,7 +65,14 @@ def batch(dtype, masked):
     return torch.randn(BATCH, LENGTH, 4).to(dtype), (labels, masks, weights)
 
 
-@settings(max_examples=80)
+@pytest.fixture
+def outcomes():
+    counts = Counter()
+    yield counts
+    print(*(f"{outcome}: {count}" for outcome, count in sorted(counts.items())), sep="\n")
+
+
+@settings(max_examples=int(os.environ.get("COMPOSED_LOSSES", 50)))
 @given(
     terms=st.lists(terms, min_size=1, max_size=3),
     masks_from=st.sampled_from([0, 5, 18]),
@@ -71,7 +81,9 @@ def batch(dtype, masked):
     route=st.sampled_from(["call", "forward_backward"]),
     cap=st.sampled_from([None, None, 8]),
 )
-def test_no_step_is_wrong_without_an_earlier_warning(terms, masks_from, inside, dtype, route, cap):
+def test_no_step_is_wrong_without_an_earlier_warning(
+    outcomes, terms, masks_from, inside, dtype, route, cap
+):
     torch.manual_seed(0)
     now = [0]  # in a list, where the wrapper does not look for switches
 
@@ -98,4 +110,4 @@ def test_no_step_is_wrong_without_an_earlier_warning(terms, masks_from, inside, 
                 break
     assert inside or exact
     where = "in the module" if inside else "as loss_fn"
-    event(f"{where}: {'exact' if exact else 'wrong'}, {'a' if seen else 'no'} warning")
+    outcomes[f"{where}, {'exact' if exact else 'wrong'}, {'a' if seen else 'no'} warning"] += 1

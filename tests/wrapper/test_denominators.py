@@ -198,7 +198,7 @@ def test_an_opaque_loss_that_hides_its_count_is_named_at_once(sim):
     def hidden(out, y):
         return Fused.apply(out, y, False)
 
-    with pytest.warns(UserWarning, match="denominator of the output.*loss_count"):
+    with pytest.warns(UserWarning, match=r"denominator of the output.*loss_count"):
         check_own_loss(sim, "call", with_loss(hidden), late_padding()[0])
     count = {"loss_count": lambda x, y: (y >= 0).sum()}
     check_own_loss(sim, "call", with_loss(hidden), *late_padding(), **count)

@@ -370,4 +370,5 @@ def test_a_quantised_module_on_cpu_workers():
     net = torch.ao.quantization.quantize_dynamic(mlp().float())
     x = torch.randn(8, 6)
     # Dynamic quantisation takes its range from the samples at hand.
-    same(Rig("cpu").wrap(net)(x), torch.cat([net(x[:6]), net(x[6:])]))
+    with pytest.warns(UserWarning, match="change with the other samples"):
+        same(Rig("cpu").wrap(net)(x), torch.cat([net(x[:4]), net(x[4:])]))

@@ -1,5 +1,6 @@
 """Rows that are no samples, and samples that depend on each other, are noticed."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -24,7 +25,7 @@ def test_a_shared_tensor_that_was_cut(rig, classes):
 
 def test_time_major_rows_that_were_flattened(rig):
     net = Around(lambda self, x: self.net(x).cumsum(0).flatten(0, 1))
-    with pytest.warns(UserWarning, match="another order.*flatten the result"):
+    with pytest.warns(UserWarning, match=r"another order.*flatten the result"):
         rig.wrap(net, dim=1)(rand(5, 8, 6))
 
 
@@ -65,9 +66,17 @@ def test_noise_and_batchnorm_are_not_taken_for_mixing(sim, noise):
     assert model.plan.sizes == (12, 4)
 
 
+def test_rounding_that_batchnorm_magnifies_is_not_taken_for_mixing(sim):
+    blocks = [m for _ in range(40) for m in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU())]
+    net = Around(lambda s, x: (out := s.net(x), out.square().mean()), nn.Sequential(*blocks))
+    model = sim.wrap(net)
+    model(torch.randn(16, 64))
+    assert model.plan.sizes == (12, 4)
+
+
 def packed(self, tokens, bounds):
     hidden, at = self.net(tokens).view(-1, 5), bounds.tolist()
-    parts = [hidden[a:b].cumsum(0) for a, b in zip(at, at[1:], strict=False)]
+    parts = [hidden[a:b].cumsum(0) for a, b in itertools.pairwise(at)]
     return torch.cat(parts).square().mean()
 
 
@@ -76,7 +85,7 @@ def packed(self, tokens, bounds):
 @pytest.mark.parametrize("bounds", [[0, 5, 13, 16, 22, 29, 33, 40], [0, 7, 40], [0, 40]], ids=len)
 def test_a_packed_row_runs_whole(rig, route, shape, bounds):
     batch = rand(*shape), torch.tensor(bounds)
-    with pytest.warns(UserWarning, match="holds offsets.*batch_dims") as caught:
+    with pytest.warns(UserWarning, match=r"holds offsets.*batch_dims") as caught:
         check_own_loss(rig, route, Around(packed), batch, batch, reduction="mean")
     assert len(caught) == 1 and "reduction" not in str(caught[0].message)
 
@@ -101,7 +110,7 @@ def test_patches_of_unequal_images(sim):
 
     model = sim.wrap(Around(body))
     model(rand(16, 6), torch.tensor([4, 4, 4, 4]))
-    with pytest.raises(RuntimeError, match="(?s)split_sizes.*batch_dims"):
+    with pytest.raises(RuntimeError, match=r"(?s)split_sizes.*batch_dims"):
         model(rand(16, 6), torch.tensor([1, 2, 6, 7]))
 
 
@@ -119,7 +128,7 @@ def asserting(self, x):
 def test_what_fails_on_unequal_shards_gets_equal_ones(rig, body):
     net, twin = twins(Around(body))
     model = rig.wrap(net)
-    with pytest.warns(UserWarning, match="split equally.*multiple_of") as caught:
+    with pytest.warns(UserWarning, match=r"split equally.*multiple_of") as caught:
         for _ in range(3):
             check_call(model, twin, rand(48, 6))
     assert model.plan.sizes == (24, 24) and len(caught) == 1
@@ -131,7 +140,7 @@ def test_what_fails_on_unequal_shards_gets_equal_ones(rig, body):
 def test_an_error_on_equal_shards_too_keeps_the_explanation(sim, options):
     net = Around(in_groups)
     model, before = sim.wrap(net, **options), snapshot(net)
-    with pytest.raises(RuntimeError, match="(?s)is invalid for input.*multiple_of"):
+    with pytest.raises(RuntimeError, match=r"(?s)is invalid for input.*multiple_of"):
         model(rand(40, 6))
     unchanged(net, before)
 
