@@ -5,6 +5,7 @@ and that no other module uses one.
 """
 
 import contextlib
+import functools
 import sys
 import threading
 from collections import OrderedDict
@@ -269,6 +270,33 @@ def constant_when_compiled(function: F) -> F:
     """This is `torch.compiler.assume_constant_result`, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@functools.cache
+def let_modes_see_cross_entropy() -> None:
+    """The compiler has a shortcut for a `CrossEntropyLoss` made in forward, which skips modes.
+
+    From now on it takes that shortcut only while no mode is active.
+    """
+    from torch._dynamo import variables
+
+    classes: Any = variables.UserDefinedClassVariable
+    shortcut = classes._call_cross_entropy_loss
+
+    def construct(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if not tx.symbolic_torch_function_state.in_torch_function_mode():
+            return shortcut(self, tx, args, kwargs)
+        function = variables.UserFunctionVariable(_cross_entropy_loss)
+        return tx.inline_user_function_return(function, args, kwargs)
+
+    classes._call_cross_entropy_loss = construct
+
+
+def _cross_entropy_loss(*args: Any, **kwargs: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss(input: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(input, target, *args, **kwargs)
+
+    return loss
 
 
 def compiler_stance() -> str | None:

@@ -120,13 +120,17 @@ def tokens(output, y):
     return F.cross_entropy(output, y)
 
 
+def made_in_forward(output, y):
+    return nn.CrossEntropyLoss(label_smoothing=0.1)(output, y) + output.square().mean()
+
+
 def masked(output, y):
     return (output.square().sum(1) * (y >= 0)).sum() / (y >= 0).sum()
 
 
 @both_routes
 @pytest.mark.filterwarnings("error:The module runs without")
-@pytest.mark.parametrize("loss", [tokens, masked])
+@pytest.mark.parametrize("loss", [tokens, made_in_forward, masked])
 def test_a_mean_inside_a_compiled_module_is_exact_and_stays_compiled(rig, route, loss):
     runs = []
 
@@ -145,7 +149,18 @@ def test_a_mean_inside_a_compiled_module_is_exact_and_stays_compiled(rig, route,
             model.forward_backward(x, y)
         twin(x, y).backward()
         same_gradients(net, twin)
-        assert len(runs) == 2
+        # Two denominators first differ at 14, and that call starts again.
+        assert len(runs) == (4 if (loss, kept) == (made_in_forward, 14) else 2)
+
+
+def test_a_loss_that_the_compiler_hides_runs_uncompiled_and_says_so(sim):
+    hidden = torch.compiler.allow_in_graph(lambda output, y: F.cross_entropy(output, y))
+    net, twin = twins(Around(lambda self, x, y: hidden(self.net(x), y)))
+    x, y = rand(16, 6), torch.randint(5, (16,)).masked_fill(torch.arange(16) > 12, -100)
+    with pytest.warns(UserWarning, match="without torch.compile"):
+        sim.wrap(torch.compile(net, backend="aot_eager")).forward_backward(x, y)
+    twin(x, y).backward()
+    same_gradients(net, twin)
 
 
 def test_cuda_graph_modes_are_refused(rig):

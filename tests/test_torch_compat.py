@@ -371,6 +371,27 @@ def test_a_function_can_be_compiled_only_as_a_part_of_others():
     assert torch.compile(lambda x: unfollowed(x), backend="eager")(torch.zeros(1)) == 0
 
 
+def test_a_mode_sees_a_cross_entropy_loss_that_compiled_code_makes():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return 2 * result if func is torch.nn.functional.cross_entropy else result
+
+    def function(x, y):
+        return nn.CrossEntropyLoss(None, ignore_index=1, reduction="sum")(x, y)
+
+    compat.let_modes_see_cross_entropy()
+    x, y, compiled = (
+        torch.randn(4, 3),
+        torch.arange(4) % 3,
+        torch.compile(function, backend="aot_eager"),
+    )
+    torch.testing.assert_close(compiled(x, y), function(x, y))
+    with Doubling():
+        doubled = compiled(x, y)
+    torch.testing.assert_close(doubled, 2 * function(x, y))
+
+
 def test_the_compilers_stance_and_limit():
     with torch.compiler.set_stance("force_eager"):
         assert compat.compiler_stance() == "force_eager"

@@ -186,6 +186,25 @@ class Derivation:
         return not math.isfinite(expected) or abs(actual - expected) <= allowed
 
 
+def approximation(formula: Formula) -> Formula | None:
+    """The result keeps a scalar's means exact, and averages the terms beside them as stock would.
+
+    It is None if the scalar has no such means.
+    """
+    scalings = [part.scaling for part in formula.operands]
+    if formula.op == "add" and MEAN in scalings and SUM not in scalings:
+        averaged = Formula("", CONSTANT, ops=ANYTHING)
+        parts = [
+            p if p.scaling in (MEAN, CONSTANT) else replace(averaged, repeats=p.repeats)
+            for p in formula.operands
+        ]
+        return replace(formula, scaling=MEAN, operands=tuple(parts))
+    if formula.op in ("mul", "div") and scalings[1:] == [CONSTANT]:
+        inner = approximation(formula.operands[0])
+        return inner and replace(formula, scaling=MEAN, operands=(inner, formula.operands[1]))
+    return None
+
+
 def _combined(made: Formula, expression: Expression) -> Formula:
     """The result has the scaling that follows from the operands'. Not all of those are constant."""
     op, scalings = made.op, [part.scaling for part in made.operands]

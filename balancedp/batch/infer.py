@@ -131,9 +131,9 @@ def _merged(old: Rule, new: Rule) -> Rule:
         return Rule(Join.COUPLED)
     if old.join is Join.ALONG:
         return new if old.rows == new.rows or old.dim != new.dim else replace(new, rows=0)
-    if old.unchecked is Scaling.COUPLED:
-        return old  # what couples samples may be off in this batch, and on in the next
-    if old.count is not new.count or not (old.formulas and new.formulas) or new.unchecked:
+    if old.unchecked is Scaling.COUPLED:  # that may be off in this batch, and on in the next
+        new = replace(new, unchecked=old.unchecked)
+    if old.count is not new.count or not (old.formulas and new.formulas):
         return new
     formulas = list(old.formulas)
     for formula in new.formulas:

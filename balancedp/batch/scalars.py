@@ -9,7 +9,7 @@ from torch import Tensor
 
 from balancedp.batch.dataflow import SAMPLES, DataflowTracer
 from balancedp.batch.denominators import in_proportion
-from balancedp.batch.derivation import Derivation
+from balancedp.batch.derivation import Derivation, approximation
 from balancedp.batch.expression import CountKey
 from balancedp.batch.formula import ANYTHING, Formula, Scaling, read, trusted_mean
 from balancedp.batch.rules import Count, Join, Rule
@@ -95,6 +95,8 @@ class ScalarInference:
         formula = self._derivation.formula(self._outputs)
         if formula.scaling not in (Scaling.OPAQUE, Scaling.COUPLED):
             return self._by_formula(formula)
+        if None in self._user and (near := approximation(formula)) is not None:
+            return replace(self._by_formula(near, exact=False), unchecked=Scaling.COUPLED)
         if whole.numel() == 1:
             return self._by_values(formula)
         same = all(error_of(v, whole) <= self._tolerance for v in self._outputs[:2])
@@ -102,7 +104,7 @@ class ScalarInference:
             return Rule(Join.MEAN)  # such as a parameter
         return self._by_values(Formula("", Scaling.OPAQUE, ops=ANYTHING))
 
-    def _by_formula(self, formula: Formula) -> Rule:
+    def _by_formula(self, formula: Formula, *, exact: bool = True) -> Rule:
         rule = Rule(Join.SUM if formula.scaling is Scaling.SUM else Join.MEAN).with_formula(formula)
         tables = self._derivation.expressions
         found = [
@@ -112,6 +114,8 @@ class ScalarInference:
         columns = list(zip(*(each[0].denominators for each in found if each), strict=False))
         if len(columns) > 1 and not in_proportion(columns, CPU):
             return replace(rule, apart=True)
+        if not (exact and self._trials[2].cheap_gradient):
+            return rule
         coefficients = [1.0, 1.0]
         if rule.join is Join.MEAN:
             counts = [float(each.terms) for each in columns[0]] if columns else []
@@ -119,10 +123,7 @@ class ScalarInference:
                 return rule
             coefficients = [count / sum(counts) for count in counts]
         # A backward of the user's own need not be the derivative of what was traced.
-        wrong = (
-            self._trials[2].cheap_gradient and self._gradient_error(coefficients) > self._tolerance
-        )
-        return Rule(Join.COUPLED) if wrong else rule
+        return rule if self._gradient_error(coefficients) <= self._tolerance else Rule(Join.COUPLED)
 
     def _by_values(self, formula: Formula) -> Rule:
         unchecked = Rule(Join.MEAN, unchecked=formula.scaling)

@@ -12,6 +12,7 @@ from balancedp.batch.rules import Piece
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.planning.plan import Sizes
+from balancedp.replica.compiling import stance
 from balancedp.request.request import OutputSpec, Request
 from balancedp.runtime.transaction import Transaction
 
@@ -44,7 +45,8 @@ def as_one_piece(value: Any, pieces: Sequence[Piece], device: torch.device) -> P
 def forward_once(spec: OutputSpec, request: Request, transaction: Transaction) -> Piece:
     """This is one pass of the module itself, as in DDP, with the counts that `spec` needs."""
     leaves, piece = restorable_inputs(request, transaction), Piece(0, 0, request.batch.size, None)
-    request.run(spec, request.snapshot, leaves, piece)
+    with stance("force_eager", spec.eager):
+        request.run(spec, request.snapshot, leaves, piece)
     return piece
 
 

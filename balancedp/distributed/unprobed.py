@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from balancedp._torch_compat import let_modes_see_cross_entropy
 from balancedp.batch.expression import NUMBER, Expressions
 from balancedp.batch.formula import trusted_mean
 from balancedp.batch.rules import Count, Join, Piece, Rule, Rules, for_output
@@ -67,6 +68,8 @@ class UnprobedPass:
 
 
 def _run(request: Request, leaves: Leaves, tracer: ScalarTracer) -> Any:
+    if request.snapshot.compiled:
+        let_modes_see_cross_entropy()
     loss_fn = request.settings.loss_fn if request.goal is Goal.LOSS else None
     with tracer if loss_fn is None else contextlib.nullcontext():
         value, target = request.forward(request.snapshot.module, leaves)

@@ -56,6 +56,7 @@ class Prober:
         self.result = self._lasting = known.result  # for this call, and for later ones
         self._consulted = False
         self._mismatches: set[Path] = set()
+        self._tried_eager: set[Path] = set()
 
     def current(self) -> ProbeResult:
         """The first time that it is asked, this probes the batch if a probe is due."""
@@ -67,6 +68,10 @@ class Prober:
     def reconsider(self, path: Path, samples: range | None, largest_piece: int) -> None:
         """Real results broke a rule. This first looks closer, and then stops relying on it."""
         if path in self._mismatches:
+            if self._request.snapshot.compiled and path not in self._tried_eager:
+                self._tried_eager.add(path)  # as the probes ran
+                self.result = self._lasting = replace(self.result, eager=True)
+                return
             self.result, self._lasting = self.result.contradicted(self._request.goal, path)
             return
         self._mismatches.add(path)

@@ -39,6 +39,7 @@ class ProbeResult:
     failure: str | None = None  # why no probe has worked
     gather: str | None = None  # why loss_fn must not run on pieces
     equal: str | None = None  # why the shards must be equal
+    eager: bool = False  # the compiler hides how the scalars are made
     alone_until: int = 0  # the call up to which the first device has no room for a split
     calls: int = 0
     probes: int = 0
@@ -73,10 +74,10 @@ class ProbeResult:
 
     def with_those_of(self, other: "ProbeResult") -> "ProbeResult":
         """The new result has what both have shown. `other` has seen more samples."""
-        gather = self.gather or other.gather
+        gather, eager = self.gather or other.gather, self.eager or other.eager
         if other.smallest is None:
             failure = None if self.smallest else self.failure or other.failure
-            return replace(self, failure=failure, gather=gather)
+            return replace(self, failure=failure, gather=gather, eager=eager)
         seen = Observation(
             other.outputs,
             other.losses,
@@ -85,7 +86,7 @@ class ProbeResult:
             gather,
             other.equal,
         )
-        return replace(self.after(seen, other.units), probes=self.probes)
+        return replace(self.after(seen, other.units), probes=self.probes, eager=eager)
 
     def why_gathered(self) -> str | None:
         if self.gather is not None or self.failure is not None:
@@ -109,7 +110,9 @@ class ProbeResult:
 
     def spec(self, goal: Goal) -> OutputSpec:
         inside = goal is Goal.LOSS and self.why_gathered() is None
-        return OutputSpec(self.losses if inside else self.outputs, inside, self.scalars_in_module)
+        return OutputSpec(
+            self.losses if inside else self.outputs, inside, self.scalars_in_module, self.eager
+        )
 
     def doubt(self, goal: Goal) -> str | None:
         """A doubt says why the pieces' results cannot be joined into the whole batch's."""
@@ -122,7 +125,7 @@ class ProbeResult:
         """Real results broke a rule twice. The pair is for this call, and for later ones."""
         spec = self.spec(goal)
         broken = spec.rules.get(path, Rule(Join.COUPLED))
-        now = self.with_rule(goal, path, _without_trust(broken))
+        now = replace(self, eager=False).with_rule(goal, path, _without_trust(broken))
         rare = spec.rules.get(path) == Rule(Join.ZERO) and self.exceptions < _MOST_EXCEPTIONS
         return now, replace(self, exceptions=self.exceptions + 1) if rare else now
 

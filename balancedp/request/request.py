@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from balancedp._torch_compat import let_modes_see_cross_entropy
 from balancedp.batch.expression import Expressions
 from balancedp.batch.formula import read
 from balancedp.batch.graph import leaves_behind
@@ -40,6 +41,7 @@ class OutputSpec:
     rules: Rules
     loss_inside: bool
     scalars_in_module: bool = False
+    eager: bool = False  # the compiler hides how the scalars are made
 
     @cached_property
     def traced(self) -> bool:
@@ -109,6 +111,8 @@ class Request:
         for path, rule in spec.rules.items():
             if rule.count is Count.USER:  # first, since forward may change its arguments
                 piece.user_counts[path] = self.user_count(leaves, path) or 0.0
+        if spec.traced and self.snapshot.compiled:
+            let_modes_see_cross_entropy()
         tracer, idle = ScalarTracer(), contextlib.nullcontext()
         with self.caller.autocast(), self.ambient():
             with tracer if spec.traced and spec.scalars_in_module else idle:

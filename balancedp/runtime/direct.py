@@ -51,7 +51,7 @@ class DirectExecutor:
         forward: Forward = _forward,
     ) -> None:
         self._request, self._transaction, self._forward = call.request, transaction, forward
-        self._record = StepRecord(schedule)
+        self._record = StepRecord(schedule, compiled=not schedule.spec.eager)
         self._warn = call.warn
 
     def send(self) -> None:

@@ -65,7 +65,7 @@ class ReplicaSet:
         self._warnings: dict[Hashable, str] = {}
         # The compiler cannot follow the mode that synchronises BatchNorm.
         self._compiled = bool(request.snapshot.compiled) and not (
-            schedule.recomputed or request.synchronised
+            schedule.recomputed or schedule.spec.eager or request.synchronised
         )
 
     def send(self) -> list[Shard]:

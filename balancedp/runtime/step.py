@@ -67,7 +67,8 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
         call.warn(
             "compiled",
             "The module runs without torch.compile in calls that recompute micro-batches "
-            "(use forward_backward) or that synchronise BatchNorm.",
+            "(use forward_backward), that synchronise BatchNorm, or in which the compiler hides "
+            "how the loss is made (move it to loss_fn).",
         )
     if not request.snapshot.batch_norm:
         return

@@ -23,7 +23,7 @@ def masked(output, target):
 
 
 def over_objects(output, target):
-    return (output - target).square().sum() / ((target > 0.5).sum().clamp(min=1) + 0.01)
+    return (output - target).square().sum() / ((target > 0.5).sum().clamp(min=1) + 0.25)
 
 
 def two_means(output, target):

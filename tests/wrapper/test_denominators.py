@@ -242,6 +242,20 @@ def test_a_term_that_couples_samples_and_starts_between_probes(sim, name, inside
 
 
 @both_routes
+def test_a_balancing_term_leaves_the_tokens_mean_exact(sim, route):
+    def loss(out, y):
+        return tokens(out, y) + 1e-3 * out.softmax(-1).flatten(0, 1).mean(0).square().sum()
+
+    net, twin = twins(with_loss(loss))
+    model = sim.wrap(net)
+    with pytest.warns(UserWarning, match="statistic of the batch") as caught:
+        for x, y in late_padding():
+            step(model, route, x, y), twin(x, y).backward()
+            assert gradient_error(net, twin) < 1e-3 and model.plan.sizes == (12, 4)
+    assert len(caught) == 1
+
+
+@both_routes
 def test_a_term_that_comes_and_goes_is_probed_once(sim, route):
     passes, extra = [], []
 
