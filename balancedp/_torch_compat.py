@@ -286,7 +286,7 @@ def let_modes_see_cross_entropy() -> None:
     def construct(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if not tx.symbolic_torch_function_state.in_torch_function_mode():
             return shortcut(self, tx, args, kwargs)
-        function = variables.UserFunctionVariable(_cross_entropy_loss)
+        function = variables.UserFunctionVariable(cast(Any, _cross_entropy_loss))
         return tx.inline_user_function_return(function, args, kwargs)
 
     classes._call_cross_entropy_loss = construct

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from balancedp._torch_compat import has_storage
-from balancedp.batch.ops import ALONG_A_DIMENSION, ARITHMETIC, dimensions, identify
+from balancedp.batch.mixing import read_of
+from balancedp.batch.ops import ALONG_A_DIMENSION, ARITHMETIC, dimensions, identify, pairs_rows
 from balancedp.batch.tracing import ScalarTracer
 
-SAMPLES, PARAMS = "samples", "params"
+SAMPLES, PARAMS, DRAWS = "samples", "params", "draws"
 UNCOUNTED = "uncounted"  # smoothing gives a loss to labels that weigh nothing
 # Besides those, a source may be a position in `DataflowTracer.suspects`.
 Sources = frozenset[Hashable]
@@ -26,6 +27,7 @@ class DataflowTracer(ScalarTracer):
         # Ops that may mix samples, with the lengths that they ran along. A scalar that was spread
         # over a tensor has none.
         self.suspects: list[tuple[str, tuple[int, ...]]] = []
+        self.reads: set[str] = set()
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Sources]()
         self._recorded: dict[int, Sources] = {}  # by a record's id, as of that moment
 
@@ -48,7 +50,13 @@ class DataflowTracer(ScalarTracer):
         found = frozenset[Hashable]().union(*map(self.sources, used))
         records, columns, mixing = len(self.records), len(self.columns), len(self.mixing)
         scalars = [t for t in inputs if op in ARITHMETIC and self._any_traced([t])]
+        scalars += self.behind_numbers(args) if op in ARITHMETIC else []
+        if args and (column := self.column_behind(op, args[0])) is not None:
+            found = self.sources_of_record(column) if len(args) + len(kwargs) == 1 else found
+        if getattr(func, "__name__", "").startswith(("rand", "bernoulli", "uniform")):
+            found |= {DRAWS}
         result = super()._run(func, args, kwargs)
+        self.reads.update(filter(None, [read_of(op, result)]))
         if (
             kwargs.get("label_smoothing")
             and (w := kwargs.get("weight")) is not None
@@ -60,6 +68,9 @@ class DataflowTracer(ScalarTracer):
         if op in ALONG_A_DIMENSION and SAMPLES in found and (dims := dimensions(op, args, kwargs)):
             found |= {len(self.suspects)}
             self.suspects.append((op, tuple(args[0].shape[dim] for dim in dims)))
+        elif pairs_rows(op, args) and all(SAMPLES in self.sources(t) for t in inputs):
+            found |= {len(self.suspects)}
+            self.suspects.append((op, (args[1].shape[1],)))
         elif len(self.mixing) > mixing and any(SAMPLES in self.sources(t) for t in scalars):
             found |= {len(self.suspects)}
             self.suspects.append((op, ()))

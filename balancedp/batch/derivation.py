@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from balancedp.batch.dataflow import PARAMS, SAMPLES, UNCOUNTED, DataflowTracer, Sources
+from balancedp.batch.dataflow import DRAWS, PARAMS, SAMPLES, UNCOUNTED, DataflowTracer, Sources
 from balancedp.batch.expression import NUMBER, TENSOR, CountKey, Expression, Expressions
 from balancedp.batch.formula import ANYTHING, Formula, Scaling
 from balancedp.batch.tracing import READ_ZERO
@@ -27,6 +27,11 @@ class Derivation:
         self._tracers, self._tolerance, self._scale = tracers, tolerance, 0.0
         self.expressions = [Expressions(tracer) for tracer in tracers]
         self._mixing = self._mixing_suspects()
+
+    @property
+    def may_mix(self) -> bool:
+        """This is true if some op ran along the batch, whatever came of it."""
+        return any(found is COUPLED for key, found in self._mixing.items() if key != UNCOUNTED)
 
     def formula(self, values: Sequence[Tensor]) -> Formula:
         whole = _float(values[2])
@@ -127,7 +132,7 @@ class Derivation:
             return OPAQUE
         if records[2].op == "sum":
             # A kernel that the tracer cannot see may have divided it.
-            hidden = not ((a and b) or from_samples)
+            hidden = not ((a and b) or from_samples or DRAWS in self._sources(union))
             return (
                 SUM
                 if self._near(a + b, whole, max(abs(a), abs(b)), self._noise) and not hidden

@@ -54,6 +54,13 @@ class RuleInference:
                 ):
                     yield path, torch.cat(pieces, rule.dim), union[path].detach()
 
+    @property
+    def rows_may_mix(self) -> bool:
+        return (
+            any(rule.join is Join.ALONG for rule in self.rules.values())
+            and self._derivation.may_mix
+        )
+
     @cached_property
     def _derivation(self) -> Derivation:
         return Derivation([trial.tracer for trial in self._trials], self._tolerance, self._noise)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,15 +21,25 @@ ROW_LOSSES = frozenset(
 )
 SUMS = frozenset({"sum", "nansum", "count_nonzero", "dot"})
 SELECTIONS = frozenset({"topk", "kthvalue", "sort", "argsort"})
+NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm", "normalize"})
+PRODUCTS = frozenset({"matmul", "mm"})
 # Along the batch, these make one sample's result depend on the others.
 ALONG_A_DIMENSION = SELECTIONS | {
     *("median", "nanmedian", "quantile", "nanquantile", "sum", "mean", "std", "var"),
     *("std_mean", "var_mean", "logsumexp", "cumsum", "softmax", "log_softmax"),
+    *("amax", "amin", "maximum", "min", "prod", "cumprod", "logcumsumexp"),
+    *NORMS,
 }
 # These often do so too. They are no proof, but one that is new calls for a probe.
-REARRANGING = frozenset({"bincount", "histc", "unique", "roll", "flip", "cdist", "pdist"})
+REARRANGING = frozenset(
+    {
+        *("bincount", "histc", "unique", "roll", "flip", "cdist", "pdist"),
+        *("searchsorted", "repeat_interleave", "segment_reduce"),
+    }
+)
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "rdiv", "compare", "clamp", "maximum"})
 
+_TO_A_SCALAR = NORMS - {"normalize"} | {"sum", "mean", "amax", "amin", "maximum", "min", "prod"}
 _SPELLINGS = {
     "add": "radd iadd",
     "sub": "subtract isub",
@@ -67,6 +78,20 @@ def _identify(name: str, functional: bool) -> tuple[str, bool, tuple[str, ...]]:
     return op, in_place, parameters if "reduction" in parameters else ()
 
 
+def may_mix(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """This is true if the op could make one sample's result depend on another's."""
+    if op in ALONG_A_DIMENSION:
+        return 0 in dimensions(op, args, kwargs)
+    return op in REARRANGING or pairs_rows(op, args)
+
+
+def pairs_rows(op: str, args: tuple[Any, ...]) -> bool:
+    """This is true of `a @ b.T`, which has an entry for each pair of rows."""
+    if op not in PRODUCTS or len(args) != 2 or not isinstance(args[1], Tensor):
+        return False
+    return args[1].dim() == 2 and args[1].layout == torch.strided and args[1].stride(0) == 1
+
+
 def dimensions(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
     """These are the dimensions of a float tensor that an op of `ALONG_A_DIMENSION` runs along.
 
@@ -75,11 +100,13 @@ def dimensions(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[i
     first = args[0] if args else None
     if not (isinstance(first, Tensor) and first.dim() > 0 and first.is_floating_point()):
         return []
-    position = 2 if op in ("topk", "kthvalue", "quantile", "nanquantile") else 1
+    position = 2 if op in NORMS or op in ("topk", "kthvalue", "quantile", "nanquantile") else 1
     default = args[position] if len(args) > position else -1 if op in SELECTIONS else None
     given = kwargs.get("dim", kwargs.get("axis", default))
+    if isinstance(given, Tensor):  # the larger or the smaller of two
+        return []
     dims = list(range(first.dim())) if given is None or isinstance(given, bool) else given
     dims = dims if isinstance(dims, list | tuple) else [dims]
-    if op in ("sum", "mean") and len(dims) == first.dim() and not kwargs.get("keepdim"):
-        return []  # that is how a loss ends
+    if op in _TO_A_SCALAR and len(dims) == first.dim() and not kwargs.get("keepdim"):
+        return []  # what is done with that scalar decides
     return [dim % first.dim() for dim in dims]

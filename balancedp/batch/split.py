@@ -1,6 +1,7 @@
 """This module holds one call's arguments, and cuts pieces from them."""
 
 import contextlib
+import copy
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -143,6 +144,11 @@ class Batch:
             if any(shape[:1] == (self.size,) for shape in shapes):
                 return name, "make it a tensor, a dict or a dataclass"
         return None
+
+    def with_leaves(self, leaves: Leaves) -> "Batch":
+        other = copy.copy(self)
+        other.leaves = leaves
+        return other
 
     def shard(self, device: int, start: int, size: int) -> Leaves:
         """A shard is the leaves for the device at this position in the list."""

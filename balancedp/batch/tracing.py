@@ -13,14 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from balancedp._torch_compat import compiled_only_inline, legacy_reduction
 from balancedp.batch.ops import (
-    ALONG_A_DIMENSION,
     ARITHMETIC,
     LABEL_LOSSES,
-    REARRANGING,
     ROW_LOSSES,
     SUMS,
-    dimensions,
     identify,
+    may_mix,
 )
 
 READ_ZERO = "a count of 0"  # Python may go on to replace it
@@ -60,6 +58,9 @@ class ScalarTracer(TorchFunctionMode):
         self.mixing: list[str] = []  # what may have made samples depend on each other
         self.columns: list[Reduction] = []  # along the first dimension only, as in `x.mean(0)`
         self._ids: set[int] = set()
+        self._floats: list[tuple[float, Tensor]] = []  # that Python has read, with their tensors
+        self._compared: tuple[Tensor, Tensor, float, bool] | None = None  # as the last op did
+        self._larger: tuple[Any, Tensor, float] | None = None  # of a scalar and a number
         self._indexed = 0
 
     @compiled_only_inline
@@ -74,25 +75,63 @@ class ScalarTracer(TorchFunctionMode):
 
     def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, in_place, parameters = identify(func)
+        if self._larger is not None and op == "div" and len(args) == 2:
+            args = args[0], self._as_maximum(args[1])
         if self._any_traced(args[0] if op == "stack" and args else args):
             return self._scalar_op(func, op, args, kwargs, in_place)
         named = {"reduction": "mean", **dict(zip(parameters, args)), **kwargs} if parameters else {}  # noqa: B905
         if op in LABEL_LOSSES and named and args:
             args = _with_finite_gradient(op, args, named)
         result = func(*args, **kwargs)
-        if op in REARRANGING or (op in ALONG_A_DIMENSION and 0 in dimensions(op, args, kwargs)):
+        if op in ARITHMETIC and self._floats and self.behind_numbers(args):
+            self.mixing.append(op)
+        if may_mix(op, args, kwargs):
             self.mixing.append(op)
             if op in ("sum", "mean") and result.numel():
                 rows = args[0].numel() // result.numel()
                 self.columns.append(Reduction(op, rows, rows, result, torch.is_grad_enabled()))
         if isinstance(result, Tensor) and result.dim() == 0 and result.dtype != torch.bool:
             first = args[0] if args else kwargs.get("input")
-            if isinstance(first, Tensor) and first.dim() and op != "fresh":
-                kind, divisor = _describe(op, first, named)
-                self.records.append(
-                    Reduction(kind, first.numel(), divisor, result, torch.is_grad_enabled())
-                )
+            if isinstance(first, Tensor) and _reduces(op, first, bool(named)):
+                self.records.append(self._reduction(op, first, named, result))
         return result
+
+    def behind_numbers(self, values: Sequence[Any]) -> list[Tensor]:
+        """These are the scalars that some of `values` were read from."""
+        return [tensor for number, tensor in self._floats if any(v is number for v in values)]
+
+    def column_behind(self, op: str, tensor: Any) -> Reduction | None:
+        """The result is what made `tensor`, if `op` only finishes that sum or mean."""
+        return next((c for c in self.columns if c.result is tensor and op in ("sum", "mean")), None)
+
+    def _reduction(
+        self, op: str, first: Tensor, named: dict[str, Any], result: Tensor
+    ) -> Reduction:
+        if (column := self.column_behind(op, first)) is not None:
+            return column._replace(result=result)
+        kind, divisor = _describe(op, first, named)
+        return Reduction(kind, first.numel(), divisor, result, torch.is_grad_enabled())
+
+    def _as_maximum(self, divisor: Any) -> Any:
+        """Python's `max(count, 1)` gives one or the other, and both stand for a clamped count."""
+        assert self._larger is not None
+        larger, count, floor = self._larger
+        if divisor is not larger:
+            return divisor
+        self._larger = None
+        return self._scalar_op(Tensor.clamp, "clamp", (count, floor), {}, False)
+
+    def _note_read(self, name: str, op: str, args: tuple[Any, ...], result: Any) -> None:
+        """This follows what Python itself does with a scalar."""
+        compared, self._compared = self._compared, None
+        if op == "compare" and len(args) == 2 and type(args[1]) in (int, float):
+            self._compared = result, args[0], args[1], "g" in name
+        elif op == "bool" and compared is not None and compared[0] is args[0]:
+            _, count, number, is_greater = compared
+            self._larger = count if result == is_greater else number, count, number
+        elif op in ("item", "copy") and type(result) in (int, float):
+            self.mixing += ["item", READ_ZERO] if result == 0 else ["item"]
+            self._floats += [(result, args[0])] * (type(result) is float)
 
     def _any_traced(self, values: Sequence[Any]) -> bool:
         if torch.compiler.is_compiling():
@@ -125,8 +164,8 @@ class ScalarTracer(TorchFunctionMode):
             result = _divided(*args)
         else:
             result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling() and isinstance(result, int | float) and result == 0:
-            self.mixing += [READ_ZERO] * (op in ("item", "copy"))
+        if not torch.compiler.is_compiling():
+            self._note_read(getattr(func, "__name__", ""), op, args, result)
         made = args[0] if in_place else result
         if isinstance(made, Tensor) and _is_small(made) and op != "fresh":
             operands = tuple(args[0]) if op == "stack" else args
@@ -134,6 +173,13 @@ class ScalarTracer(TorchFunctionMode):
                 ScalarOp(op, operands, kwargs, before, made, torch.is_grad_enabled())
             )
         return result
+
+
+def _reduces(op: str, first: Tensor, is_loss: bool) -> bool:
+    """After a bare `squeeze()`, the one element of a piece has no dimension."""
+    if first.dim():
+        return op not in ("fresh", "copy")
+    return is_loss or op in ("sum", "mean")
 
 
 def _is_small(tensor: Tensor) -> bool:

@@ -21,6 +21,11 @@ def unknown_coefficient(path: Path) -> str:
 
 def unchecked(path: Path, scaling: Scaling) -> str:
     name = output_name(path)
+    if scaling is Scaling.CONSTANT:
+        return (
+            f"The pieces of the batch make {name} with other numbers, perhaps random ones, so it "
+            f"is averaged by samples. Draw them before the call, or {_IN_LOSS_FN}."
+        )
     if scaling is Scaling.OPAQUE:
         return (
             f"The denominator of {name} cannot be seen. It fitted a few samples, but a mask or "

@@ -19,7 +19,7 @@ from balancedp.batch.split import Leaves, Span
 from balancedp.batch.tree import Path, map_tensors, tensors_in, walk
 from balancedp.batchnorm.interception import HeldMoments
 from balancedp.hardware.memory import is_out_of_memory
-from balancedp.probe.sandbox import Sandbox
+from balancedp.probe.sandbox import Sandbox, unless_zero
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Request
@@ -47,12 +47,20 @@ class DryRun:
         self.unit = min(request.settings.multiple_of, request.batch.size)
         self.precise = True  # without autocast, and with no graph through the module
         self.epsilon = 0.0  # of the coarsest type in use since this was last reset
+        self._effects, self._filled = effects, False
         self._sandbox = Sandbox(request.snapshot, device, effects)
         self._replicas: list[Replica] = []
 
     def close(self) -> None:
         for replica in self._replicas:
             replica.release()
+
+    def with_zeros_filled(self) -> "DryRun":
+        """The result also shows what a parameter or an argument hides while it is all 0."""
+        other = DryRun(self.request, self.device, self._effects)
+        other.precise, other._replicas, other._filled = self.precise, self._replicas, True
+        other._sandbox.fill_zeros()
+        return other
 
     def replica(self) -> Replica:
         with torch.inference_mode(False), torch.no_grad():
@@ -127,7 +135,8 @@ class DryRun:
     ) -> Leaves:
         batch = self.request.batch
         with torch.inference_mode(False), torch.no_grad():
-            leaves = self._sandbox.inputs(batch.select(spans, only))
+            leaves = map_tensors(batch.leaves, unless_zero) if self._filled else batch.leaves
+            leaves = self._sandbox.inputs(batch.with_leaves(leaves).select(spans, only))
         for leaf, role in zip(leaves, batch.layout.roles, strict=True):
             if role.kind in (Kind.CUT, Kind.ITEMS):
                 tracer.mark(tensors_in(leaf), SAMPLES)

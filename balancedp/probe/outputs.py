@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from balancedp.batch.dataflow import DataflowTracer
 from balancedp.batch.infer import (
     ReductionOption,
     RuleInference,
@@ -17,6 +18,7 @@ from balancedp.batch.infer import (
     has_sums,
     merge,
 )
+from balancedp.batch.mixing import ANY_READ
 from balancedp.batch.rules import Join
 from balancedp.batch.tree import tensors_in
 from balancedp.batchnorm.interception import HeldMoments
@@ -42,6 +44,12 @@ def describe(error: BaseException) -> str:
 
 def _is_not_the_modules(error: Exception) -> bool:
     return is_out_of_memory(error) or isinstance(error, BadCountError)
+
+
+def _mixing(tracers: Sequence[DataflowTracer]) -> frozenset[str]:
+    """Numbers that differed between these passes have shown what they do, whatever their values."""
+    alike = all(tracer.reads == tracers[0].reads for tracer in tracers)
+    return frozenset(tracers[0].reads if alike else [ANY_READ]).union(*(t.mixing for t in tracers))
 
 
 class OutputProbe:
@@ -133,8 +141,10 @@ class OutputProbe:
                 inference = RuleInference(
                     trials, reduction, settings.dim, tolerance, MARGIN * noise
                 )
-        outputs = inference.rules
-        seen = Observation(outputs, {}, 1, has_scalars(outputs), equal=equal)
+        elif inference.rows_may_mix and not has_scalars(inference.rules):
+            equal = self._why_gated_rows_differ(first, second, tolerance)
+        outputs, mixing = inference.rules, _mixing([trial.tracer for trial in trials])
+        seen = Observation(outputs, {}, 1, has_scalars(outputs), equal=equal, mixing=mixing)
         if not self._with_loss:
             return seen, None
         try:
@@ -148,6 +158,18 @@ class OutputProbe:
         if self._effects.loss_writes_outside:
             return replace(seen, gather="it writes to tensors outside itself"), None
         return replace(seen, losses=losses), test
+
+    def _why_gated_rows_differ(
+        self, first: Sequence[int], second: Sequence[int], tolerance: float
+    ) -> str | None:
+        """A gate of 0 leaves the rows alone, but its own gradient already depends on the piece."""
+        dry_run, moments = self._dry_run.with_zeros_filled(), HeldMoments()
+        union, *pieces = (
+            dry_run.forward(s, moments).trial for s in ([*first, *second], first, second)
+        )
+        again = dry_run.forward([*first, *second], moments, disturbed=True).trial
+        inference = RuleInference([*pieces, union], "auto", self._request.settings.dim, tolerance)
+        return why_rows_differ(inference, max(tolerance, difference(again.value, union.value)))
 
     def _needs_pairs(self) -> bool:
         """This is true if one sample alone goes wrong, as it does after a bare `squeeze()`."""

@@ -13,6 +13,7 @@ import torch
 
 from balancedp._torch_compat import profiler_label
 from balancedp.batch.infer import merge
+from balancedp.batch.mixing import ANY_READ
 from balancedp.batch.rules import Count, Join
 from balancedp.batch.tree import Path
 from balancedp.hardware.devices import CPU
@@ -72,11 +73,18 @@ class Prober:
                 self._tried_eager.add(path)  # as the probes ran
                 self.result = self._lasting = replace(self.result, eager=True)
                 return
-            self.result, self._lasting = self.result.contradicted(self._request.goal, path)
+            goal, draws = self._request.goal, self._known.effects.draws_on_host
+            self.result, self._lasting = self.result.contradicted(goal, path, draws=draws)
             return
         self._mismatches.add(path)
         size = len(samples) if samples else min(largest_piece, _THOROUGH)
         self.result = self._lasting = self._probe(self.result, samples, size)
+
+    def judge_mixing(self, ops: frozenset[str], samples: range) -> None:
+        """A pass used `ops` for the first time. One look at its samples settles them."""
+        result = self._probe(self.result, samples, min(len(samples), _WIDE))
+        reads = {ANY_READ} if any(op.startswith(ANY_READ) for op in ops) else set()
+        self.result = self._lasting = replace(result, mixing=result.mixing | ops | reads)
 
     def weigh_apart(self, path: Path) -> bool:
         """From now on, each of a scalar's means has its own coefficients, if it can have."""

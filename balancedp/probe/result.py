@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from balancedp.batch.formula import ANYTHING, Formula, Scaling
 from balancedp.batch.infer import merge
+from balancedp.batch.mixing import ANY_READ
 from balancedp.batch.rules import Join, Rule, Rules, output_name
 from balancedp.batch.tree import Path
 from balancedp.probe.advice import fails_on_a_few, unchecked, unknown_coefficient
@@ -26,6 +27,7 @@ class Observation:
     scalars_in_module: bool
     gather: str | None = None  # why loss_fn must not run on pieces
     equal: str | None = None  # why the shards must be equal
+    mixing: frozenset[str] = frozenset()  # the module's ops that could have mixed samples
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class ProbeResult:
     failure: str | None = None  # why no probe has worked
     gather: str | None = None  # why loss_fn must not run on pieces
     equal: str | None = None  # why the shards must be equal
+    mixing: frozenset[str] = frozenset()  # the module's ops that probes have judged
     eager: bool = False  # the compiler hides how the scalars are made
     alone_until: int = 0  # the call up to which the first device has no room for a split
     calls: int = 0
@@ -51,7 +54,8 @@ class ProbeResult:
         if self.units < min(units, FULL_PROBE):
             return True
         joins = {rule.join for rule in (*self.outputs.values(), *self.losses.values())}
-        if self.failure is None and joins <= {Join.ALONG, Join.ITEMS}:
+        suspect = self.equal is None and not all(op.startswith(ANY_READ) for op in self.mixing)
+        if self.failure is None and joins <= {Join.ALONG, Join.ITEMS} and not suspect:
             return False
         call = self.calls + 1
         return call & (call - 1) == 0  # 2, 4, 8, ...
@@ -70,6 +74,7 @@ class ProbeResult:
             failure=None,
             gather=self.gather or seen.gather,
             equal=self.equal or seen.equal,
+            mixing=self.mixing | seen.mixing,
         )
 
     def with_those_of(self, other: "ProbeResult") -> "ProbeResult":
@@ -85,6 +90,7 @@ class ProbeResult:
             other.scalars_in_module,
             gather,
             other.equal,
+            other.mixing,
         )
         return replace(self.after(seen, other.units), probes=self.probes, eager=eager)
 
@@ -110,9 +116,8 @@ class ProbeResult:
 
     def spec(self, goal: Goal) -> OutputSpec:
         inside = goal is Goal.LOSS and self.why_gathered() is None
-        return OutputSpec(
-            self.losses if inside else self.outputs, inside, self.scalars_in_module, self.eager
-        )
+        rules, mixing = self.losses if inside else self.outputs, None if self.equal else self.mixing
+        return OutputSpec(rules, inside, self.scalars_in_module, self.eager, mixing)
 
     def doubt(self, goal: Goal) -> str | None:
         """A doubt says why the pieces' results cannot be joined into the whole batch's."""
@@ -121,11 +126,18 @@ class ProbeResult:
         path = _unsettled(self.spec(goal).rules)
         return None if path is None else unknown_coefficient(path)
 
-    def contradicted(self, goal: Goal, path: Path) -> tuple["ProbeResult", "ProbeResult"]:
-        """Real results broke a rule twice. The pair is for this call, and for later ones."""
+    def contradicted(
+        self, goal: Goal, path: Path, *, draws: bool
+    ) -> tuple["ProbeResult", "ProbeResult"]:
+        """Real results broke a rule twice. The pair is for this call, and for later ones.
+
+        A module that `draws` on the host may weigh each piece's terms by other numbers.
+        """
         spec = self.spec(goal)
         broken = spec.rules.get(path, Rule(Join.COUPLED))
-        now = replace(self, eager=False).with_rule(goal, path, _without_trust(broken))
+        drawn = draws and broken.join is Join.MEAN and not broken.stated and broken.formulas
+        rule = Rule(Join.MEAN, unchecked=Scaling.CONSTANT) if drawn else _without_trust(broken)
+        now = replace(self, eager=False).with_rule(goal, path, rule)
         rare = spec.rules.get(path) == Rule(Join.ZERO) and self.exceptions < _MOST_EXCEPTIONS
         return now, replace(self, exceptions=self.exceptions + 1) if rare else now
 

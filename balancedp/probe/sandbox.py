@@ -43,6 +43,11 @@ class Sandbox:
         self._handed, self._handed_buffers = params, buffers
         return Replica(self._snapshot, params, buffers)
 
+    def fill_zeros(self) -> None:
+        """From now on, trainable parameters that are all 0, such as a new gate, are not."""
+        for k in self._snapshot.params.trainable:
+            self._params[k] = unless_zero(self._params[k])
+
     def inputs(self, leaves: Leaves) -> Leaves:
         """The results are copies that are cut off from the user's graph."""
 
@@ -88,3 +93,12 @@ class Sandbox:
         rnns = [m for m in self._snapshot.modules if moved and isinstance(m, torch.nn.RNNBase)]
         flattened = {id(param) for rnn in rnns for param in rnn.parameters()}
         return [k for k in moved if id(self._snapshot.params[k]) not in flattened]
+
+
+def unless_zero(tensor: Tensor) -> Tensor:
+    """The result is `tensor`, or in place of one that is all 0, values that differ."""
+    ordinary = type(tensor) is Tensor and tensor.layout == torch.strided
+    if not (ordinary and tensor.is_floating_point()) or tensor.any():
+        return tensor
+    steps = torch.arange(1, tensor.numel() + 1, device=tensor.device).view(tensor.shape)
+    return (steps.sin() / 4).to(tensor.dtype)

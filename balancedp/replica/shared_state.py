@@ -8,7 +8,7 @@ from balancedp.replica.writes import versions
 
 
 class SharedState:
-    """Shared state is the original module, other objects' fields, and tensors that stay put."""
+    """Shared state is the original module, other objects' fields, and arrays that stay put."""
 
     def __init__(self, snapshot: ModuleSnapshot) -> None:
         self._snapshot, containers = snapshot, snapshot.containers()
@@ -20,7 +20,8 @@ class SharedState:
     def written(self) -> list[str]:
         """The result names what has been written. Flags and names, being set once, do not count."""
         snapshot = self._snapshot
-        rows = zip(snapshot.shared_tensors, self._now(), self._versions, strict=True)
+        shared = *snapshot.shared_tensors, *snapshot.shared_arrays
+        rows = zip(shared, self._now(), self._versions, strict=True)
         names = [name for (name, _), version, before in rows if version != before]
         names += [name for name, old, new in snapshot.assigned() if _matters(old, new)]
         for k, key, old, new in self._imprint.edits():
@@ -30,8 +31,9 @@ class SharedState:
                 names.append(f"{self._names[k]}.{key}")
         return names
 
-    def _now(self) -> list[int]:
-        return versions([tensor for _, tensor in self._snapshot.shared_tensors])
+    def _now(self) -> list[int | bytes]:
+        contents = [array.tobytes() for _, array in self._snapshot.shared_arrays]
+        return [*versions([tensor for _, tensor in self._snapshot.shared_tensors]), *contents]
 
 
 def _matters(old: object, new: object) -> bool:

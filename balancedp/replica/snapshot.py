@@ -9,6 +9,7 @@ from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -65,6 +66,7 @@ class ModuleSnapshot:
         self.statistics: dict[int, int] = {}  # BatchNorm's buffers and their layers, by position
         self.shared_objects: dict[str, Any] = {}  # by name; replicas have no copies of these
         self.shared_tensors: list[tuple[str, Tensor]] = []
+        self.shared_arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
         self.compiled: list[Any] = []  # what torch.compile has made
         self.views: set[int] = set()  # ids of plain attributes that show another tensor
         self._first_device, self._seen, self._traits = first_device, set[int](), list[object]()
@@ -248,6 +250,8 @@ class ModuleSnapshot:
                     self.compiled.append(value)
                 elif kind in CONTAINERS and not name.startswith(RNN_PREFIX):
                     self._containers.append((prefix + name, value))
+                elif kind is np.ndarray and value.size <= _MOST_ENTRIES:
+                    self.shared_arrays.append((prefix + name, value))
                 elif _has_fields(value) and id(value) not in self._seen:
                     self._seen.add(id(value))
                     self.shared_objects[prefix + name] = value

@@ -14,6 +14,7 @@ from balancedp._torch_compat import let_modes_see_cross_entropy
 from balancedp.batch.expression import Expressions
 from balancedp.batch.formula import read
 from balancedp.batch.graph import leaves_behind
+from balancedp.batch.mixing import MixingWatch
 from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
 from balancedp.batch.split import Batch, Leaves
 from balancedp.batch.tracing import ScalarTracer
@@ -42,6 +43,7 @@ class OutputSpec:
     loss_inside: bool
     scalars_in_module: bool = False
     eager: bool = False  # the compiler hides how the scalars are made
+    mixing: frozenset[str] | None = None  # any other op that may mix samples calls for a probe
 
     @cached_property
     def traced(self) -> bool:
@@ -114,8 +116,10 @@ class Request:
         if spec.traced and self.snapshot.compiled:
             let_modes_see_cross_entropy()
         tracer, idle = ScalarTracer(), contextlib.nullcontext()
+        traces_module = spec.traced and spec.scalars_in_module
+        watch = MixingWatch() if not traces_module and self._is_watched(spec, piece) else None
         with self.caller.autocast(), self.ambient():
-            with tracer if spec.traced and spec.scalars_in_module else idle:
+            with tracer if traces_module else watch or idle:
                 piece.value, target = self.forward(replica.module, leaves)
             if spec.loss_inside:
                 inner = [t.grad_fn for t in tensors_in([piece.value, target], result=True)]
@@ -125,8 +129,17 @@ class Request:
                     behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
                     found = {id(leaf): leaf for leaf in behind if leaf.numel()}
                     piece.external = bool(found and found.keys() - map(id, replica.params))
+        if watch is not None:
+            watch.check(spec.mixing or (), range(piece.size))
         if spec.traced:
             read_scalars(spec.rules, tracer, piece)
+
+    def _is_watched(self, spec: OutputSpec, piece: Piece) -> bool:
+        """One piece speaks for all. In evaluation, a mode would switch torch's fast paths off."""
+        is_first = piece.start == 0 and piece.size < self.batch.size
+        return (
+            spec.mixing is not None and is_first and self.caller.grad and not self.snapshot.compiled
+        )
 
 
 def read_scalars(rules: Rules, tracer: ScalarTracer, piece: Piece) -> None:

@@ -65,7 +65,7 @@ def forward_for_recompute(step: DeviceStep) -> list[Piece]:
         # The sources are saved with the node instead, so that backward frees them.
         emptied = shard.with_sources([torch.empty(0)] * len(sources))
         shared = effects.draws_on_host or shard.device == CPU
-        request, spec = step.call.request, step.schedule.spec
+        request, spec = step.call.request, replace(step.schedule.spec, mixing=None)
         alone = effects.race_in_backward(request.settings.devices)
         request = replace(request, snapshot=request.snapshot.pinned())
         replay = _Replay(request, spec, emptied, records, shared, effects.external, alone)

@@ -73,5 +73,5 @@ def different_results(kind: str) -> RuntimeError:
         f"a micro-batch gave results of other {kind} when it was computed again for backward, so "
         "its gradients would be wrong. Something that forward reads has changed since, such as a "
         "configuration object, a global or a large buffer. Change it after backward, or use "
-        "forward_backward, which computes nothing twice."
+        "forward_backward, which leaves no time for a change."
     )

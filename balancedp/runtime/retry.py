@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from balancedp.batch.mixing import NewMixingError
 from balancedp.batch.rules import DisproportionError, OutputMismatchError
 from balancedp.batch.tree import Path
 from balancedp.hardware.memory import is_out_of_memory, release_cache
@@ -23,7 +24,8 @@ from balancedp.scheduler.schedule import Strategy
 T = TypeVar("T")
 _ALONE_CALLS = 64  # before a split is tried again
 _SIZES = re.compile(
-    r"shape|size|dimension|divisible|multiple of|\beven|unpack|% ?\w|len\(", re.IGNORECASE
+    r"shape|size|dimension|number of el|divisible|multiple of|\beven|unpack|% ?\w|len\(",
+    re.IGNORECASE,
 )
 _Shrinking = tuple[int, int, DeviceBudget]  # a device, and the size that is taken to have failed
 
@@ -83,6 +85,8 @@ class RetryLoop:
             return None
         if isinstance(error, ReplanError):
             return lambda: None
+        if isinstance(error, NewMixingError):
+            return partial(self._call.prober.judge_mixing, error.ops, error.samples)
         if isinstance(error, OutputMismatchError):
             disproportion = isinstance(error, DisproportionError)
             return partial(self._reconsider, error.path, error.samples, disproportion)
