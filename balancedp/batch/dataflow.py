@@ -1,7 +1,8 @@
 """This module follows a probe's tensors, to see what each of its scalars depends on."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from balancedp._torch_compat import has_storage
 from balancedp.batch.mixing import read_of
 from balancedp.batch.ops import ALONG_A_DIMENSION, ARITHMETIC, dimensions, identify, pairs_rows
-from balancedp.batch.tracing import ScalarTracer
+from balancedp.batch.tracing import ScalarOp, ScalarTracer
 
 SAMPLES, PARAMS, DRAWS = "samples", "params", "draws"
 UNCOUNTED = "uncounted"  # smoothing gives a loss to labels that weigh nothing
@@ -28,6 +29,7 @@ class DataflowTracer(ScalarTracer):
         # over a tensor has none.
         self.suspects: list[tuple[str, tuple[int, ...]]] = []
         self.reads: set[str] = set()
+        self.reuses = False  # a loss took a scalar that the module had made
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Sources]()
         self._recorded: dict[int, Sources] = {}  # by a record's id, as of that moment
 
@@ -82,9 +84,17 @@ class DataflowTracer(ScalarTracer):
                 self._sources[storage] = found | self.sources(tensor)
         return result
 
-    def start_anew(self) -> None:
-        """This drops the records, and keeps the sources."""
-        self.records, self.columns, self.mixing, self._ids, self._indexed = [], [], [], set(), 0
+    @contextlib.contextmanager
+    def anew_unless_used(self, *, used: bool) -> Iterator[None]:
+        """Afterwards the earlier records are gone, unless they are `used` or were used inside."""
+        records, columns, mixing = len(self.records), len(self.columns), len(self.mixing)
+        earlier = {id(record.result) for record in self.records}
+        yield
+        later = [record for record in self.records[records:] if isinstance(record, ScalarOp)]
+        self.reuses = any(id(arg) in earlier for record in later for arg in record.args)
+        if not (used or self.reuses):
+            del self.records[:records], self.columns[:columns], self.mixing[:mixing]
+            self._ids, self._indexed = set(), 0
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

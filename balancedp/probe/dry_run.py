@@ -34,6 +34,7 @@ class DryRunOutput:
 
     trial: Trial
     target: list[Any]  # the arguments that follow the output in a call of loss_fn
+    replica: Replica  # loss_fn may read what forward has stored on it
 
 
 class DryRun:
@@ -88,7 +89,8 @@ class DryRun:
             partial(request.user_count, leaves),
             partial(self._gradient, leaves, moments),
         )
-        return DryRunOutput(Trial(len(starts) * self.unit, output, tracer, count, gradient), target)
+        trial = Trial(len(starts) * self.unit, output, tracer, count, gradient)
+        return DryRunOutput(trial, target, replica)
 
     def targets(self, spans: Sequence[Span]) -> tuple[Trial, list[Any]]:
         """This returns what loss_fn needs of these samples, without running the module."""

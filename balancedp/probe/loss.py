@@ -17,6 +17,7 @@ from balancedp.batch.tree import Path, map_tensors, transform, walk
 from balancedp.probe.dry_run import DryRun, DryRunOutput
 from balancedp.probe.monitor import OpMonitor
 from balancedp.probe.side_effects import SideEffects
+from balancedp.replica.replica import Replica
 
 _FREE_BYTES = 1 << 20  # of outputs, on which the whole batch is tested whatever the shards are
 _MOST_BYTES = 32 << 20
@@ -30,6 +31,7 @@ class _Case:
     trial: Trial
     output: Callable[[], Any]
     target: list[Any]
+    replica: Replica | None = None  # on which the module has run
 
 
 class LossProbe:
@@ -45,7 +47,7 @@ class LossProbe:
         self._dry_run, self._runs, self._outputs, self._loose = dry_run, runs, outputs, loose
         union = runs[2].trial
         self._fixed: dict[Path, Tensor] = {}
-        self._all_fixed, self._module_is_traced = True, has_scalars(outputs)
+        self._all_fixed, self.module_is_traced = True, has_scalars(outputs)
         with torch.inference_mode(False):
             for path, leaf in walk(union.value, result=True):
                 if not isinstance(leaf, Tensor):
@@ -69,9 +71,12 @@ class LossProbe:
 
         cases = [
             _Case(
-                r.trial, partial(transform, r.trial.value, partial(part, k), result=True), r.target
+                run.trial,
+                partial(transform, run.trial.value, partial(part, k), result=True),
+                run.target,
+                run.replica,
             )
-            for k, r in enumerate(self._runs)
+            for k, run in enumerate(self._runs)
         ]
         return self._judge(cases, list(fixed.values()))
 
@@ -137,14 +142,17 @@ class LossProbe:
         dry_run, trials = self._dry_run, []
         dry_run.epsilon = 0.0
         for case in cases:
-            replica, tracer = dry_run.replica(), case.trial.tracer
-            if not self._module_is_traced:
-                tracer.start_anew()
+            replica, tracer = case.replica or dry_run.replica(), case.trial.tracer
             tracer.mark(fixed, SAMPLES, PARAMS)
             tracer.mark(replica.params, PARAMS)
-            with dry_run.modes(tracer, None, grad=True, in_loss=True):
+            with (
+                tracer.anew_unless_used(used=self.module_is_traced),
+                dry_run.modes(tracer, None, grad=True, in_loss=True),
+            ):
                 target = map_tensors(case.target, lambda t: dry_run.widened(t).clone())
                 value = replica.loss_fn(case.output(), *target)
+            if tracer.reuses:
+                self._all_fixed, self.module_is_traced = False, True
             gradient = partial(_gradient, value, fixed)
             trials.append(replace(case.trial, value=value, gradient=gradient, cheap_gradient=True))
         tolerance = max(dry_run.tolerance(2e-5), 0 if self._all_fixed else self._loose)

@@ -157,7 +157,7 @@ class OutputProbe:
             return replace(seen, gather=f"it fails on a few samples ({describe(error)})"), None
         if self._effects.loss_writes_outside:
             return replace(seen, gather="it writes to tensors outside itself"), None
-        return replace(seen, losses=losses), test
+        return replace(seen, losses=losses, scalars_in_module=test.module_is_traced), test
 
     def _why_gated_rows_differ(
         self, first: Sequence[int], second: Sequence[int], tolerance: float

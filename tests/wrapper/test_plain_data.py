@@ -102,6 +102,7 @@ def test_a_tensor_that_joins_a_large_argument_reaches_each_device(sim, kind):
         check_call(model, twin, x, table)
 
 
+@pytest.mark.filterwarnings("ignore:This call is split equally")  # the gains move its rows
 def test_a_long_list_of_items_is_still_cut_or_named(sim):
     def body(self, x, meta):
         return self.net(x) * torch.tensor(meta["gains"], device=x.device)[: len(x), None]

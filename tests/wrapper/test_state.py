@@ -374,6 +374,7 @@ class ByHand(nn.Module):
 
 @pytest.mark.parametrize("layer", [MinMaxObserver, FakeQuantize, ByHand])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:This call is split equally")  # a scale mixes the samples
 def test_observers_are_named(sim, layer):
     with pytest.warns(UserWarning, match=r"'1\..*' from the batch"):
         sim.wrap(nn.Sequential(nn.Linear(6, 5), layer()))(torch.randn(16, 6))
