@@ -36,6 +36,16 @@ flatten_dense = torch._C._nn.flatten_dense_tensors
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
+CAST = torch.ops.aten._to_copy.default  # what autocast's casts reach the dispatcher as
+
+
+def without_storage(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """The result is of a subclass that serves every operation itself. Raw access to it raises."""
+    tensor = Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def version_of(tensor: Tensor) -> int:
@@ -78,6 +88,11 @@ def give_lowest_priority(node: Any) -> None:
     node._set_sequence_nr(0)
 
 
+def give_highest_priority(node: Any) -> None:
+    """Autograd will run the node as soon as it is ready."""
+    node._set_sequence_nr(1 << 62)
+
+
 def leaf_of(node: Any) -> Tensor | None:
     """The result is the leaf whose gradient the node accumulates, if it is such a node."""
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
@@ -85,6 +100,11 @@ def leaf_of(node: Any) -> Tensor | None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_pass_id() -> int:
+    """Each backward pass has its own id, also one inside another."""
+    return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -251,6 +271,14 @@ def uncompiled(value: Any) -> Any | None:
     if not is_own or "get_compiler_config" not in attributes:
         return None
     return attributes.get("_torchdynamo_orig_callable")
+
+
+def in_compiled_function() -> bool:
+    """This is true under a function that torch.compile has wrapped, even if it runs eagerly."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
 
 
 def never_compiled(function: F) -> F:

@@ -46,27 +46,34 @@ class Bucket:
         with untracked():
             return list(itertools.starmap(flat.as_strided, self.slots))
 
-    def pack(self, tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
+    def pack(
+        self,
+        tensors: Sequence[Tensor | None],
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
         """The result is a new buffer on `device`, where `tensors` are.
 
         Gaps, and missing tensors, are zeros.
         """
         present = [tensor for tensor in tensors if tensor is not None]
         with untracked(), autocast_disabled():
-            if self.contiguous and len(present) == len(tensors) > 1:
-                return self._concatenate(present, device)
-            flat = torch.zeros(self.length, dtype=self.dtype, device=device)
+            dtype, full = dtype or self.dtype, len(present) == len(tensors)
+            if self.contiguous and full and len(present) > 1 and present[0].dtype == dtype:
+                return self._concatenate(present, device, dtype)
+            allocate = torch.empty if full and not self.gaps else torch.zeros
+            flat = allocate(self.length, dtype=dtype, device=device)
             slots = [slot for slot, t in zip(self.slots, tensors, strict=True) if t is not None]
             foreach_copy_([flat.as_strided(*slot) for slot in slots], present)
         return flat
 
-    def _concatenate(self, parts: list[Tensor], device: torch.device) -> Tensor:
+    def _concatenate(self, parts: list[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
         """This takes one operation, where a view of each slot would cost the host one more."""
         if self.gaps:
-            zeros = torch.zeros(max(self._gap_sizes), dtype=self.dtype, device=device)
+            zeros = torch.zeros(max(self._gap_sizes), dtype=dtype, device=device)
             parts = list(self._interleave([*parts, *(zeros[:gap] for gap in self._gap_sizes)]))
         flat: Tensor = flatten_dense(parts)
-        return flat if flat.dtype == self.dtype else flat.to(self.dtype)
+        return flat if flat.dtype == dtype else flat.to(dtype)
 
     @functools.cached_property
     def _gap_sizes(self) -> list[int]:
@@ -81,8 +88,10 @@ class Bucket:
         return operator.itemgetter(*order)
 
 
-@functools.lru_cache(maxsize=64)
-def lay_out(forms: tuple[Form, ...], limit: int, alignment: int) -> Sequence[Bucket]:
+@functools.lru_cache(maxsize=256)
+def lay_out(
+    forms: tuple[Form, ...], limit: int, alignment: int, alone: int = _ALONE_BYTES
+) -> Sequence[Bucket]:
     """This groups tensors by device and dtype.
 
     Each slot keeps its tensor's strides, as channels-last needs.
@@ -92,7 +101,7 @@ def lay_out(forms: tuple[Form, ...], limit: int, alignment: int) -> Sequence[Buc
     for index, (shape, dtype, device, given) in enumerate(forms):
         size = shape.numel() * dtype.itemsize
         strides = given if given is not None and fills_memory(shape, given) else None
-        if strides is None or size >= _ALONE_BYTES:
+        if strides is None or size >= alone:
             buckets.append(Bucket(dtype, device, [index], alone=(shape, strides)))
             continue
         bucket = filling.get((dtype, device))

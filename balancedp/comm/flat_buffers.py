@@ -22,14 +22,7 @@ class FlatBuffers:
     @classmethod
     def pack(cls, tensors: Sequence[Tensor]) -> "FlatBuffers":
         buckets = (tensors if isinstance(tensors, TensorList) else TensorList(tensors)).buckets()
-        with torch.no_grad():
-            flats = [
-                bucket.pack([tensors[k] for k in bucket.members], bucket.device)
-                if bucket.slots
-                else tensors[bucket.members[0]].detach()
-                for bucket in buckets
-            ]
-        return cls(buckets, flats)
+        return cls(buckets, [pack_bucket(bucket, tensors) for bucket in buckets])
 
     def to(self, device: torch.device, *, copy: bool = False) -> "FlatBuffers":
         """With `copy`, the result shares no memory."""
@@ -54,6 +47,15 @@ class FlatBuffers:
         for bucket, flat in zip(self.buckets, self.flats, strict=True):
             found.update(zip(bucket.members, bucket.views(flat), strict=True))
         return [found[index] for index in range(len(found))]
+
+
+def pack_bucket(bucket: Bucket, tensors: Sequence[Tensor]) -> Tensor:
+    """The result has the bucket's members among `tensors`, in its dtype and without a graph."""
+    if bucket.slots:
+        with torch.no_grad():
+            return bucket.pack([tensors[k] for k in bucket.members], bucket.device)
+    alone = tensors[bucket.members[0]].detach()
+    return alone if alone.dtype == bucket.dtype else alone.to(bucket.dtype)
 
 
 def send_all(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:

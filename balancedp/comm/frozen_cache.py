@@ -3,7 +3,7 @@
 A tensor's version misses edits through `.data`, so the originals' contents are checked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,7 +52,27 @@ class FrozenParamCache:
         self._resting = max(0, self._resting - 1)
         return self._resting > 0
 
-    def check(self, packed: FlatBuffers) -> None:
+    def renew(
+        self,
+        frozen: Sequence[Tensor],
+        devices: Sequence[torch.device],
+        copy: Callable[[list[Tensor], Sequence[torch.device]], list[list[Tensor]]],
+    ) -> None:
+        """`copy` brings to the devices what they lack, or what has changed."""
+        with torch.inference_mode(False), torch.no_grad():  # a later call may train with them
+            packed = FlatBuffers.pack(frozen)
+            self._check(packed)
+            wanted: dict[tuple[torch.device, ...], list[int]] = {}
+            for position in range(len(packed.flats)):
+                if lacking := tuple(d for d in devices if (d, position) not in self._copies):
+                    wanted.setdefault(lacking, []).append(position)
+            for targets, positions in wanted.items():
+                copies = copy([packed.flats[k] for k in positions], targets)
+                for target, flats in zip(targets, copies, strict=True):
+                    for position, flat in zip(positions, flats, strict=True):
+                        self._keep(target, position, flat)
+
+    def _check(self, packed: FlatBuffers) -> None:
         """This forgets each copy that differs from `packed`."""
         digests = list(map(digest, packed.flats))
         if packed.buckets != self._buckets:
@@ -66,10 +86,7 @@ class FrozenParamCache:
         self._misses = self._misses + 1 if 2 * sum(sizes[k] for k in changed) > sum(sizes) else 0
         self._resting = _REST if self._misses > 1 else 0
 
-    def lacks(self, device: torch.device, position: int) -> bool:
-        return (device, position) not in self._copies
-
-    def keep(self, device: torch.device, position: int, flat: Tensor) -> None:
+    def _keep(self, device: torch.device, position: int, flat: Tensor) -> None:
         self.stocked.add(device)
         views = self._buckets[position].views(flat)
         self._copies[device, position] = _Copy(

@@ -3,6 +3,7 @@
 from balancedp.hardware.timer import Timer
 
 _SLOW = 1e-3  # seconds
+_LEAST_GROUPS = 4
 _TIMINGS = 8  # the first copies pay for allocation, and a busy host stretches any of them
 
 
@@ -22,6 +23,11 @@ class LinkRate:
         if self._pending is not None and self._pending[0].ready():
             self._seconds_per_byte.append(self._pending[0].seconds() / self._pending[1])
         self._pending = None
+
+    def least_group(self, size: int) -> int:
+        """A smaller group of these `size` bytes would cost the host more than it saves the link."""
+        least = next((each for each in (32 << 10, 256 << 10) if self._is_slow(each)), 2 << 20)
+        return min(least, size // _LEAST_GROUPS)
 
     def worth_streams(self, size: int) -> bool:
         """A smaller copy ends before the host has ordered the streams."""

@@ -16,6 +16,7 @@ from balancedp.hardware.devices import CPU
 from balancedp.hardware.events import current_stream
 
 _BLOCK_BYTES, _MOST_BLOCKS = 32 << 20, 8  # in one device's ring
+CHUNK_BYTES = 8 << 20  # one is uploaded while the next is downloaded
 _MOST_STAGED = 512 << 20  # bytes of inputs on their way to the devices
 
 _staging = threading.Lock()
@@ -45,7 +46,7 @@ class PinnedRing:
         with self._lock:
             while start < len(source):
                 torch.accelerator.set_stream(self._outlet)
-                staged = self._download(source[start:])
+                staged = self._download(source[start : start + CHUNK_BYTES // source.itemsize])
                 self._readers.update(inlets)
                 for target, inlet in zip(targets, inlets, strict=True):
                     inlet.wait_stream(self._outlet)

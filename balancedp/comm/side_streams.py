@@ -4,21 +4,26 @@ Each copy waits for its producer, its consumer waits for it, and the allocator i
 stream that uses a tensor other than the one that allocated it.
 """
 
+import contextlib
 import functools
 import itertools
+import threading
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from balancedp.comm.buckets import BUCKET_BYTES, in_memory_order
+from balancedp.comm.buckets import in_memory_order
+from balancedp.comm.copies import send
 from balancedp.comm.peers import THROUGH_HOST
-from balancedp.comm.pinned import PinnedRing
+from balancedp.comm.pinned import CHUNK_BYTES, PinnedRing
 from balancedp.comm.streams import Streams
+from balancedp.hardware.devices import CPU
 from balancedp.hardware.events import current_stream, new_stream
 from balancedp.hardware.timer import Timer
 
-_STAGES, _LEAST_CHUNK = 8, 32 << 10  # a device passes on one chunk while it receives the next
+_STAGES, _LEAST_CHUNK = 4, 32 << 10  # a device passes on one chunk while it receives the next
 
 
 @functools.cache
@@ -41,105 +46,151 @@ def _is_direct(source: torch.device, target: torch.device) -> bool:
     return (source, target) not in THROUGH_HOST and _are_peers(source, target)
 
 
+class BroadcastAbandoned(BaseException):
+    """This stops a pass whose parameters will not come. The user's `except` must not catch it."""
+
+
 class Broadcast:
-    """A broadcast copies tensors from one accelerator to others.
+    """A broadcast copies dense tensors from one accelerator to others.
 
     Peers form a chain, so that the source sends only once. The others share one download into
     pinned memory.
     """
 
-    def __init__(self, source: torch.device) -> None:
-        self._source = source
-        self._senders: set[torch.device] = set()
-
-    def send(
-        self,
-        tensors: Sequence[Tensor],
-        targets: Sequence[torch.device],
-        timers: Mapping[torch.device, Sequence[Timer]],
-    ) -> list[list[Tensor]]:
-        """Each target gets copies of dense `tensors`, for use on its current stream."""
-        copies = [[torch.empty_like(t, device=target) for t in tensors] for target in targets]
-        chain, hosted = [self._source], list[torch.device]()
+    def __init__(
+        self, source: torch.device, tensors: Sequence[Tensor], targets: Sequence[torch.device]
+    ) -> None:
+        self._held = {d: [torch.empty_like(t, device=d) for t in tensors] for d in targets}
+        # These may be in a graph by the time that they are filled, which must not count as a write.
+        self.copies = {d: [t.data for t in own] for d, own in self._held.items()}
+        self.source, self._tensors = source, tensors
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
+        self.chain, self._hosted = [source], list[torch.device]()
         for target in targets:
-            (chain if _is_direct(chain[-1], target) else hosted).append(target)
-        held = {self._source: tensors, **dict(zip(targets, copies, strict=True))}
-        senders = chain[:-1] or chain
-        self._senders.update(senders)
-        for sender in senders:
+            (self.chain if _is_direct(self.chain[-1], target) else self._hosted).append(target)
+        self._arrived: dict[torch.device, torch.Event] = {}
+        self._settled = threading.Event()
+
+    def start(self) -> None:
+        """The side streams must be ready. They are left selected."""
+        held = {self.source: self._tensors, **self._held}
+        self._tensors, self._held = (), {}
+        for sender in self.chain[:-1] or self.chain:
             for tensor in held[sender]:
                 tensor.record_stream(_side(sender, "out"))
-        _side(self._source, "out").wait_stream(current_stream(self._source))
-        for target in targets:
-            inlet = _side(target, "in")
-            inlet.wait_stream(current_stream(target))
-            inlet.wait_stream(current_stream(self._source))
-            for timer in timers.get(target, ()):
-                timer.start(inlet)
-        try:
-            with Streams(held).kept():
-                for chunk in _chunks(held, staged=len(chain) > 2 or bool(hosted)):
-                    self._pass_on(chunk, chain, hosted)
-        finally:
-            for target in targets:
-                for timer in timers.get(target, ()):
-                    timer.stop(_side(target, "in"))
-                current_stream(target).wait_stream(_side(target, "in"))
-        return copies
+        for chunk in _chunks(held, staged=len(self.chain) > 2):
+            self._pass_on(chunk)
+        self._arrived = {target: _side(target, "in").record_event() for target in self.copies}
+        self._settled.set()
 
-    def finish(self) -> None:
-        """This must run before anything may write what was sent."""
-        while self._senders:
-            sender = self._senders.pop()
-            current_stream(sender).wait_stream(_side(sender, "out"))
+    def abandon(self) -> None:
+        self._tensors, self._held = (), {}
+        self._settled.set()
 
-    def _pass_on(
-        self,
-        chunk: Mapping[torch.device, Tensor],
-        chain: Sequence[torch.device],
-        hosted: Sequence[torch.device],
-    ) -> None:
-        for sender, receiver in itertools.pairwise(chain):
-            if sender != self._source:
+    def arrival(self, target: torch.device) -> torch.Event:
+        """If another thread has yet to start the copies, this waits until it has."""
+        self._settled.wait()
+        if target not in self._arrived:
+            raise BroadcastAbandoned
+        return self._arrived[target]
+
+    def _pass_on(self, chunk: Mapping[torch.device, Tensor]) -> None:
+        for sender, receiver in itertools.pairwise(self.chain):
+            if sender != self.source:
                 _side(sender, "out").wait_stream(_side(sender, "in"))
             torch.accelerator.set_stream(_side(sender, "out"))
             torch.accelerator.set_stream(_side(receiver, "in"))
             chunk[receiver].copy_(chunk[sender], non_blocking=True)
-        if hosted:
-            inlets = [_side(target, "in") for target in hosted]
-            _ring(self._source).copy(chunk[self._source], [chunk[t] for t in hosted], inlets)
+        if self._hosted:
+            inlets = [_side(target, "in") for target in self._hosted]
+            _ring(self.source).copy(chunk[self.source], [chunk[t] for t in self._hosted], inlets)
 
 
 def _chunks(
     held: Mapping[torch.device, Sequence[Tensor]], *, staged: bool
 ) -> Iterator[dict[torch.device, Tensor]]:
-    total = sum(tensor.nbytes for tensor in next(iter(held.values())))
-    most = min(BUCKET_BYTES, max(_LEAST_CHUNK, total // _STAGES))
     for row in zip(*held.values(), strict=True):
+        most = min(CHUNK_BYTES, max(_LEAST_CHUNK, row[0].nbytes // _STAGES))
         count = -(-row[0].nbytes // most) if staged else 1
         parts = [in_memory_order(t).chunk(count) if count > 1 else [t] for t in row]
         yield from (dict(zip(held, each, strict=True)) for each in zip(*parts, strict=True))
 
 
-class AsyncCopy:
-    """An async copy is a dense tensor on its way from one accelerator to another.
+class BroadcastQueue:
+    """A queue starts one step's broadcasts in order, some of them while the devices compute."""
 
-    Nobody may write that tensor again.
+    def __init__(self) -> None:
+        self._all: list[Broadcast] = []
+        self._unready: list[Broadcast] = []
+        self._ready: deque[Broadcast] = deque()
+
+    def add(self, broadcast: Broadcast) -> Broadcast:
+        self._all.append(broadcast)
+        self._unready.append(broadcast)
+        return broadcast
+
+    def make_ready(self) -> None:
+        """What was added waits for the current streams as they are now, and for no later work."""
+        added, self._unready = self._unready, []
+        for source in {each.source for each in added}:
+            _side(source, "out").wait_stream(current_stream(source))
+        for source, target in {(each.source, target) for each in added for target in each.copies}:
+            _side(target, "in").wait_stream(current_stream(target))
+            _side(target, "in").wait_stream(current_stream(source))
+        self._ready.extend(added)
+
+    def start(self, timer: Timer | None = None) -> None:
+        """This starts all that are ready. `timer` runs on the last one's last target."""
+        if not self._ready:
+            return
+        inlet = _side([*self._ready[-1].copies][-1], "in")
+        devices = {device for each in self._ready for device in (each.source, *each.copies)}
+        try:
+            with Streams(devices).kept():
+                if timer is not None:
+                    timer.start(inlet)
+                while self._ready:
+                    self._ready[0].start()
+                    self._ready.popleft()
+                if timer is not None:
+                    timer.stop(inlet)
+        finally:
+            while self._ready:
+                self._ready.pop().abandon()
+
+    def make_wait(self, target: torch.device) -> None:
+        """The device's current stream waits for all that have begun."""
+        if any(target in each.copies for each in self._all):
+            current_stream(target).wait_stream(_side(target, "in"))
+
+    def finish(self) -> None:
+        """This must run before anything may write what was sent. It abandons what has not begun."""
+        for target in {target for each in self._all for target in each.copies}:
+            self.make_wait(target)
+        everything, self._all, self._unready = self._all, [], []
+        self._ready.clear()
+        for sender in {d for each in everything for d in each.chain[:-1] or each.chain}:
+            current_stream(sender).wait_stream(_side(sender, "out"))
+        for each in everything:
+            each.abandon()
+            each.copies = {}
+
+
+class AsyncCopy:
+    """An async copy is a dense tensor on its way to an accelerator.
+
+    If it is on another accelerator, nobody may write that tensor again.
     """
 
     def __init__(self, tensor: Tensor, target: torch.device) -> None:
         source = tensor.device
-        outlet, inlet = _side(source, "out"), _side(target, source)
-        outlet.wait_stream(current_stream(source))
-        tensor.record_stream(outlet)
+        inlet = _side(target, source)
+        if source != CPU:
+            _side(source, "out").wait_stream(current_stream(source))
+            tensor.record_stream(_side(source, "out"))
         with Streams([source, target]).kept():
             torch.accelerator.set_stream(inlet)
-            self._copy = torch.empty_like(tensor, device=target)
-            if _is_direct(source, target):
-                torch.accelerator.set_stream(outlet)
-                self._copy.copy_(tensor, non_blocking=True)
-            else:
-                _ring(source).copy(tensor, [self._copy], [inlet])
+            self._copy = send(tensor, target) if source == CPU else _across(tensor, target, inlet)
         self._arrived = inlet.record_event()
 
     def receive(self) -> Tensor:
@@ -148,3 +199,42 @@ class AsyncCopy:
         stream.wait_event(self._arrived)
         self._copy.record_stream(stream)
         return self._copy
+
+
+def _across(tensor: Tensor, target: torch.device, inlet: torch.Stream) -> Tensor:
+    source, copy = tensor.device, torch.empty_like(tensor, device=target)
+    if _is_direct(source, target):
+        torch.accelerator.set_stream(_side(source, "out"))
+        return copy.copy_(tensor, non_blocking=True)
+    _ring(source).copy(tensor, [copy], [inlet])
+    return copy
+
+
+def time_departures(timer: Timer, device: torch.device) -> None:
+    """`timer` runs from the end of the device's work so far until its async copies have left."""
+    outlet = _side(device, "out")
+    timer.start()
+    outlet.wait_stream(current_stream(device))
+    timer.stop(outlet)
+
+
+@contextlib.contextmanager
+def as_of(events: Mapping[torch.device, Sequence[torch.Event]]) -> Iterator[None]:
+    """Inside, these devices' ops and copies wait for their events, and not for later work.
+
+    What they read must outlive the context.
+    """
+    if not events:
+        yield
+        return
+    try:
+        with Streams(events).kept():
+            for device, own in events.items():
+                for event in own:
+                    _side(device, "early").wait_event(event)
+                with torch.accelerator.device_index(device.index):
+                    torch.accelerator.set_stream(_side(device, "early"))
+            yield
+    finally:
+        for device in events:
+            current_stream(device).wait_stream(_side(device, "early"))

@@ -84,7 +84,7 @@ class TensorList(tuple[Tensor, ...]):
 
     def buckets(self, limit: int = BUCKET_BYTES, alignment: int = ALIGNMENT) -> Sequence[Bucket]:
         return self.kept(
-            ("buckets", limit, alignment), lambda: lay_out(self._forms(), limit, alignment)
+            ("buckets", limit, alignment), lambda: lay_out(self.forms, limit, alignment)
         )
 
     def kept(self, question: Hashable, answer: Callable[[], T]) -> T:
@@ -104,7 +104,8 @@ class TensorList(tuple[Tensor, ...]):
             part._strides = [self._strides[k] for k in positions]
         return part
 
-    def _forms(self) -> tuple[Form, ...]:
+    @cached_property
+    def forms(self) -> tuple[Form, ...]:
         if not self.ordinary:
             return tuple(
                 (t.shape, t.dtype, t.device, t.stride() if is_dense(t) else None) for t in self

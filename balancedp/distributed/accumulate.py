@@ -12,7 +12,7 @@ from balancedp.batch.denominators import nonzero
 from balancedp.batch.graph import nodes_behind
 from balancedp.batch.rules import Piece, find_loss
 from balancedp.batch.tree import transform
-from balancedp.comm.grad_reducer import BucketSender
+from balancedp.comm.bucket_sender import BucketSender
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.runtime.context import CallContext
@@ -45,7 +45,8 @@ class AccumulatingExecutor:
     def send(self) -> None:
         self._scale = loss_scale(self._request)
         [shard] = self._replicas.send()
-        self._passes = FusedPasses(self._replicas.device_step(shard), self._scale, BucketSender(()))
+        step, sender = self._replicas.device_step(shard), BucketSender((), shard.device)
+        self._passes = FusedPasses(step, self._scale, sender)
 
     def compute(self) -> list[Piece]:
         job = partial(self._passes.step.each_piece, self._run_piece, elastic=True)

@@ -27,7 +27,7 @@ class Costs:
     per_sample: Floats
     fixed_cost: Floats
     sync_overhead: Floats
-    wait: Floats | float = 0.0  # for its parameters while others compute, also in samples
+    wait: Floats | float = 0.0  # for copies and sums while others compute, also in samples
 
     @property
     def lead(self) -> Floats:
@@ -39,7 +39,8 @@ class Costs:
 
     def step_time(self, sizes: Sizes, scale: float) -> float:
         counts = np.array(sizes)
-        busy = finish_times(self.per_sample * self.lead, self.per_sample, counts)
+        lead = self.lead if counts[1:].any() else self.fixed_cost  # it has nothing to sum
+        busy = finish_times(self.per_sample * lead, self.per_sample, counts)
         return float(scale * busy.max() + self.sync_overhead[counts > 0].sum())
 
     def split(
@@ -67,5 +68,6 @@ class Costs:
     def lower_bound(self, team: Team, total: int, scale: float) -> float:
         """This is the team's step time if samples could be cut finely; far cheaper than `split`."""
         members = list(team)
-        level = (total + self.lead[members].sum()) / (1 / self.per_sample[members]).sum()
+        lead = self.fixed_cost if team == (0,) else self.lead
+        level = (total + lead[members].sum()) / (1 / self.per_sample[members]).sum()
         return float(scale * level + self.sync_overhead[members].sum())

@@ -30,6 +30,9 @@ class Timing:
     scale: float = 1.0  # the size of a sample, in any unit
     host_bound: bool = False  # the threads seem to have queued for the interpreter
     staggered: bool = False  # each device began after its own `link`, not after everyone's
+    tail: tuple[
+        float, ...
+    ] = ()  # after computing: sending gradients or, on the first, summing them
 
 
 class History:
@@ -68,6 +71,9 @@ class History:
             for values in (timing.sizes, timing.busy, timing.link)
         )
         self._staggered = timing.staggered
+        if timing.staggered and timing.tail:
+            link += np.array(timing.tail)[self._members]
+            link -= link.min()  # what all devices wait for is the step's overhead
         overhead = max(0.0, timing.whole - (busy + link * timing.staggered).max())
         log_times = np.log(np.maximum(busy, 1e-9) / timing.scale)
         row = np.concatenate([sizes, log_times, link, [timing.scale, overhead]])
@@ -158,7 +164,7 @@ class History:
         per_sample[self._members], fixed_costs[self._members] = measured, fixed_cost
         # The first device holds the parameters, so it is the others that cause the overhead.
         link = _median(links[-_RECENT:])
-        cause = np.where(np.array(self.team) > 0, link, 0.0) + 1e-12
+        cause = np.where(np.array(self.team) > 0, link + 1e-9, 1e-18)
         sync_overhead[self._members] = _median(overheads[-_RECENT:]) * cause / cause.sum()
         wait = self.costs.wait + np.zeros(len(sync_overhead))
         wait[self._members] = link * self._staggered / (scales.mean() * measured)

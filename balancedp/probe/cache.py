@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from balancedp.batch.traits import StringFilter
+from balancedp.comm.param_uses import ParamUses
 from balancedp.planning.footprint import Footprint
 from balancedp.probe.result import ProbeResult
 from balancedp.probe.side_effects import SideEffects
@@ -20,6 +21,7 @@ class ProbeCacheEntry:
 
     result: ProbeResult
     effects: SideEffects = field(default_factory=SideEffects)
+    uses: ParamUses = field(default_factory=ParamUses)
     shapes: CompiledShapes = field(default_factory=CompiledShapes)
     # Each comes with the units (of `multiple_of` samples) at hand when it was measured.
     footprints: dict[_FootprintKey, tuple[Footprint | None, int]] = field(default_factory=dict)

@@ -16,11 +16,13 @@ from balancedp.batch.graph import leaves_behind
 from balancedp.batch.rules import find_loss
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.batchnorm.interception import BatchNormMode, NormCall
+from balancedp.comm.param_uses import ParamUses
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.footprint import Footprint, Trace
 from balancedp.probe.outputs import spread
 from balancedp.probe.sandbox import Sandbox
 from balancedp.probe.side_effects import SideEffects
+from balancedp.probe.uses import UseTracker
 from balancedp.request.request import Request
 
 
@@ -73,10 +75,11 @@ def measure(
     counts: Sequence[int],
     *,
     loss_inside: bool,
+    uses: ParamUses,
 ) -> Footprint:
     """The footprint comes from passes over each of `counts` units, as far as they fit.
 
-    A unit is `multiple_of` samples.
+    A unit is `multiple_of` samples. What the passes show is added to `uses`.
     """
     unit = min(request.settings.multiple_of, request.batch.size)
     traces, result = list[Trace](), 0.0
@@ -85,7 +88,7 @@ def measure(
         for count in counts:
             starts = spread(range(request.batch.size), unit, count)
             try:
-                trace, returned = _trace(request, sandbox, effects, starts, unit, loss_inside)
+                trace, returned = _trace(request, sandbox, effects, starts, unit, loss_inside, uses)
             except Exception as error:
                 if not traces or not is_out_of_memory(error):
                     raise
@@ -102,15 +105,19 @@ def _trace(
     starts: list[int],
     unit: int,
     loss_inside: bool,
+    uses: ParamUses,
 ) -> tuple[Trace, int]:
     with torch.no_grad():
         leaves = sandbox.inputs(request.batch.select([(start, unit) for start in starts]))
     replica, tracker = sandbox.replica(), MemoryTracker(sandbox.device)
     norms = BatchNormMode(NormCall.moments) if request.synchronised else contextlib.nullcontext()
     try:
-        with sandbox.watched(still=False), tracker:
+        with sandbox.watched(still=False), tracker, contextlib.ExitStack() as stack:
+            given = map_tensors(leaves, Tensor.clone)
+            stack.enter_context(UseTracker(uses, replica.params, given, sandbox.device))
             with request.caller.autocast(), norms:
-                value, target = request.forward(replica.module, map_tensors(leaves, Tensor.clone))
+                value, target = request.forward(replica.module, given)
+                del given
                 if loss_inside:
                     value = replica.loss_fn(value, *target)
             forward = list(tracker.levels)

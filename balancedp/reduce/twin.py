@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import is_intercepted, storage_id
+
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """Coefficients, products and partial sums have this precision for real tensors of `dtype`."""
@@ -23,9 +25,45 @@ def weighted_sum(
         parts = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
         real = _accumulate(parts, weights, out is not None).to(parts[0].dtype)
         total = torch.view_as_complex(real)
+    elif (own := _place_of(out, tensors, weights)) is not None:
+        return _accumulate_in_place(tensors, weights, own)
     else:
         total = _accumulate(tensors, weights, out is not None)
     return total.to(tensors[0].dtype) if out is None else out.copy_(total)
+
+
+def _place_of(
+    out: Tensor | None, tensors: Sequence[Tensor], weights: Sequence[float] | Tensor
+) -> int | None:
+    """The result is 0 or 1 if `out` is that tensor, and can hold the partial sums."""
+    given = [*tensors, weights] if isinstance(weights, Tensor) else tensors
+    own = next((k for k, tensor in enumerate(tensors[:2]) if tensor is out), None)
+    if own is None or tensors[0].dtype != accumulator_dtype(tensors[0].dtype) or is_intercepted():
+        return None
+    if any(type(tensor) is not Tensor or tensor.requires_grad for tensor in given):
+        return None
+    storages = list(map(storage_id, given))
+    return own if all(storages) and storages.count(storages[own]) == 1 else None
+
+
+def _accumulate_in_place(
+    tensors: Sequence[Tensor], weights: Sequence[float] | Tensor, own: int
+) -> Tensor:
+    """The first two terms commute, so the bits are those of `_accumulate`."""
+    total, scratch = tensors[own], None
+    if isinstance(weights, Tensor):
+        factors: Sequence[float | Tensor] = weights.to(total.device, total.dtype).unbind()
+    else:
+        factors = weights
+    scaled = [isinstance(factor, Tensor) or factor != 1 for factor in factors]
+    if any(scaled[:own] + scaled[own + 1 :]):
+        scratch = torch.empty_like(total)  # before the first write, since it may not fit
+    if scaled[own]:
+        total.mul_(factors[own])
+    for k, tensor in enumerate(tensors):
+        if k != own:
+            total.add_(torch.mul(tensor, factors[k], out=scratch) if scaled[k] else tensor)
+    return total
 
 
 def _accumulate(

@@ -60,6 +60,14 @@ class ReplicaBuilder:
             if value is not None
         ]
         self._owners, self._names, self._fillings = ([s[k] for s in slots] for k in range(3))
+        # Each layer's parameters by name, with their positions among the tensors.
+        self.layers: dict[int, dict[str, int]] = {}
+        self.elsewhere: set[int] = set()  # those that can be reached without asking such a table
+        for k, name, filling in (slot for slot in slots if slot[2] >= len(modules)):
+            if k < len(records) and not records[k].scripted:
+                self.layers.setdefault(k, {})[name] = filling - len(modules)
+            else:
+                self.elsewhere.add(filling - len(modules))
 
     def with_attribute(self, position: int, name: str, value: Any) -> "ReplicaBuilder":
         other = copy.copy(self)

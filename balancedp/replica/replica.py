@@ -1,11 +1,12 @@
 """This module copies the user's module, as it is now, around other tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from balancedp._torch_compat import RNN_PARAMS, uncompiled
+from balancedp._torch_compat import RNN_PARAMS, TABLES, uncompiled
+from balancedp.replica.arriving import ArrivingParams, Replacements
 from balancedp.replica.imprint import put
 from balancedp.replica.rebind import PLAIN, rebind
 from balancedp.replica.snapshot import ModuleSnapshot
@@ -27,7 +28,9 @@ class Replica:
         builder = snapshot.builder
         self.modules = builder.build([*params, *buffers])
         self.module = self.modules[0]
-        replacements = dict(zip(builder.ids, (*self.modules, *params, *buffers), strict=True))
+        replacements = Replacements(
+            zip(builder.ids, (*self.modules, *params, *buffers), strict=True)
+        )
         # Each has its attribute's name, the original, and this replica's copy.
         self.containers = [(name, each, now.copy()) for name, each, now in snapshot.containers()]
         replacements.update((id(original), own) for _, original, own in self.containers)
@@ -43,6 +46,18 @@ class Replica:
                 if new is not old and not harmless:
                     self._rebound.append((attributes, name))
         self.loss_fn = rebind(snapshot.loss_fn, replacements)
+        self._builder, self._rebound_ids = builder, replacements.used
+
+    def wait_on_use(self, wait: Callable[[int], None]) -> None:
+        """`wait` gets a parameter's position before anything can read it."""
+        builder = self._builder
+        ids = builder.ids[len(self.modules) :]
+        for position in range(len(self.params)):
+            if position in builder.elsewhere or ids[position] in self._rebound_ids:
+                wait(position)
+        for k, positions in builder.layers.items():
+            attributes = vars(self.modules[k])
+            attributes[TABLES[0]] = ArrivingParams(attributes[TABLES[0]], positions, wait)
 
     @property
     def cyclic(self) -> bool:

@@ -1,20 +1,74 @@
-"""This module ties the replicas' parameters to the originals, so backward ends in the reduction."""
+"""This module ties the replicas' parameters to the originals, so backward ends in the reduction.
+
+Each group's copies are the outputs of a node on their own device, which sends their gradients as
+soon as it has them. One last node only collects.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import has_grad_hook, has_post_accumulate_hook, profiler_label
+from balancedp._torch_compat import (
+    backward_pass_id,
+    give_highest_priority,
+    has_grad_hook,
+    has_post_accumulate_hook,
+    profiler_label,
+)
+from balancedp.comm.bucket_sender import BucketSender
+from balancedp.comm.buckets import Bucket
 from balancedp.comm.copies import run_last
-from balancedp.comm.grad_reducer import GradReducer
+from balancedp.comm.grad_reducer import GradReducer, early_buckets
+from balancedp.comm.gradients import Gradients
+from balancedp.comm.param_groups import ParamGroup
 from balancedp.comm.streams import Streams
 from balancedp.comm.tensor_list import TensorList
 from balancedp.runtime.shard import Shard
 from balancedp.runtime.transaction import Transaction
 from balancedp.scheduler.timing import StepTimer
+
+
+@dataclass
+class _Reductions:
+    """These are the reductions under way in one graph, which backward may cross many times."""
+
+    params: TensorList
+    devices: dict[int, torch.device]  # by device index
+    streams: Streams
+    transaction: Transaction
+    timer: StepTimer | None = None
+    buckets: Sequence[Bucket] = ()
+    _open: dict[int, tuple[GradReducer, list[Gradients]]] = field(default_factory=dict)
+
+    def current(self) -> tuple[GradReducer, list[Gradients]]:
+        """This backward pass has a reducer, and each replica's gradients that have not left."""
+        key = backward_pass_id()
+        if key not in self._open:
+            buckets = () if torch.is_grad_enabled() else self.buckets
+            reducer = GradReducer(self.params, buckets, list(self.devices.values()))
+            self._open.setdefault(key, (reducer, [[None] * len(self.params) for _ in self.devices]))
+        return self._open[key]
+
+    def sender(self, replica: int) -> BucketSender:
+        return self.current()[0].senders[replica]
+
+    def finish(self) -> Gradients:
+        (reducer, replicas), timer = self.current(), self.timer
+        del self._open[backward_pass_id()]
+        if timer is not None:
+            timer.end_backward()
+        with profiler_label("balancedp::reduce"), self.streams.entered():
+            for k, sender, own in zip(self.devices, reducer.senders, replicas, strict=True):
+                sender.send_rest(own, timer and timer.tails[k])
+            totals = reducer.reduce(replicas, [1.0] * len(replicas), timer and timer.sums)
+        if timer is not None:
+            timer.backward.whole.stop()
+        self.transaction.gradients_leave()
+        return totals
 
 
 def attach_params(
@@ -23,26 +77,29 @@ def attach_params(
     streams: Streams,
     transaction: Transaction,
     timer: StepTimer | None,
-    room: float,
+    groups: Sequence[ParamGroup],
+    rooms: dict[torch.device, float],
 ) -> list[Shard]:
     """The new shards' gradients are summed into those of `params`.
 
-    One node serves most parameters, which costs less and lets the reduction work in buckets. Up to
-    `room` bytes of a device's gradients leave as soon as that device is done.
+    `rooms` has the bytes of a device's gradients that may wait on each owner.
     """
-    apart = [k for k in params.trainable if has_own_node(params[k])]
-    together = tuple(sorted(set(params.trainable) - set(apart)))
-    groups = [(together, params.part(together), timer, room)] if together else []
-    groups += [((k,), TensorList([params[k]]), None, 0) for k in apart]
+    apart = {k for k in params.trainable if has_own_node(params[k])}
+    together = [k for k in params.trainable if k not in apart]
+    devices = {shard.device_index: shard.device for shard in shards}
     copies = [list(shard.params) for shard in shards]
-    for group, part, *options in groups:
-        sources = [own[k] for own in copies for k in group]
-        outputs = _ReduceGradients.apply(sources, streams, transaction, part, *options, *part)
-        run_last(outputs)
-        tied = iter(outputs)
-        for own in copies:
-            for k in group:
-                own[k] = next(tied)
+    for k in sorted(apart):
+        own = [[each[k]] for each in copies]
+        _tie(_Reductions(TensorList([params[k]]), devices, streams, transaction), own, [0], [])
+        for each, (tied,) in zip(copies, own, strict=True):
+            each[k] = tied
+    if together:
+        early = early_buckets(groups, rooms, apart)
+        buckets = [bucket for own_buckets in early for bucket in own_buckets]
+        reductions = _Reductions(params, devices, streams, transaction, timer, buckets)
+        _tie(reductions, copies, together, early)
+        for replica, shard in enumerate(shards):
+            shard.incoming.send_gradients_to(partial(reductions.sender, replica))
     return [replace(shard, params=own) for shard, own in zip(shards, copies, strict=True)]
 
 
@@ -51,37 +108,94 @@ def has_own_node(tensor: Tensor) -> bool:
     return has_grad_hook(tensor) or has_post_accumulate_hook(tensor) or not tensor.is_leaf
 
 
-class _ReduceGradients(torch.autograd.Function):
-    """This node's outputs are the replicas' copies, and its backward sums their gradients."""
+def _tie(
+    reductions: _Reductions,
+    copies: list[list[Tensor]],
+    positions: Sequence[int],
+    early: Sequence[Sequence[Bucket]],
+) -> None:
+    """This replaces each replica's copies at `positions` with outputs of nodes."""
+    runs, start = [], 0
+    for buckets in early:
+        members = [k for bucket in buckets for k in bucket.members]
+        runs.append((buckets[0].device, range(start, start + len(buckets)), members))
+        start += len(buckets)
+    leaving = [[run for run in runs if run[0] != d] for d in reductions.devices.values()]
+    slots = []
+    for replica, own in enumerate(leaving):
+        gone = {k for _, _, members in own for k in members}
+        slots += [(replica, k) for k in positions if k not in gone]
+    sources, originals = (
+        [copies[r][k] for r, k in slots],
+        map(reductions.params.__getitem__, positions),
+    )
+    anchor, *outputs = _ReduceGradients.apply(sources, reductions, slots, positions, *originals)
+    run_last([anchor])
+    for (replica, k), output in zip(slots, outputs, strict=True):
+        copies[replica][k] = output
+    for replica, own in enumerate(leaving):
+        for _, places, members in own:
+            sources = [copies[replica][k] for k in members]
+            outputs = _SendGradients.apply(sources, reductions, replica, places, members, anchor)
+            for k, output in zip(members, outputs, strict=True):
+                copies[replica][k] = output
+
+
+class _SendGradients(torch.autograd.Function):
+    """This node's outputs are one group's copies on one device. Its backward sends their gradients.
+
+    It returns none, or the first device would wait for this one before it sums anything.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         copies: list[Tensor],
-        streams: Streams,
-        transaction: Transaction,
-        params: TensorList,
-        timer: StepTimer | None,
-        room: float,
-        *_: Tensor,
+        reductions: _Reductions,
+        replica: int,
+        buckets: range,
+        members: list[int],
+        anchor: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.params, ctx.streams, ctx.timer, ctx.room = params, streams, timer, room
-        ctx.transaction = transaction
+        ctx.reductions, ctx.replica, ctx.buckets, ctx.members = (
+            reductions,
+            replica,
+            buckets,
+            members,
+        )
+        give_highest_priority(ctx)
         return tuple(copies)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        params, count = ctx.params, len(ctx.params)
-        replicas = [list(grads[k : k + count]) for k in range(0, len(grads), count)]
-        if ctx.timer is not None:
-            ctx.timer.end_backward()
-        reducer = GradReducer(params, params[0].device, 0 if torch.is_grad_enabled() else ctx.room)
-        with profiler_label("balancedp::reduce"), ctx.streams.entered():
-            for own in replicas:
-                reducer.new_sender().send_rest(own)
-            totals = reducer.reduce(replicas, [1.0] * len(replicas))
-        if ctx.timer is not None:
-            ctx.timer.backward.whole.stop()
-        ctx.transaction.gradients_leave()
-        return None, None, None, None, None, None, *totals
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        reducer, replicas = ctx.reductions.current()
+        own = replicas[ctx.replica]
+        for k, grad in zip(ctx.members, grads, strict=True):
+            own[k] = grad
+        reducer.senders[ctx.replica].send_full(ctx.buckets, own)
+        return (None,) * 6
+
+
+class _ReduceGradients(torch.autograd.Function):
+    """This node's outputs are an anchor and the other copies. Its backward sums all gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        copies: list[Tensor],
+        reductions: _Reductions,
+        slots: list[tuple[int, int]],
+        positions: Sequence[int],
+        *originals: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.reductions, ctx.slots, ctx.positions = reductions, slots, positions
+        return torch.empty(0, device=originals[0].device), *copies
+
+    @staticmethod
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        replicas = ctx.reductions.current()[1]
+        for (replica, k), grad in zip(ctx.slots, grads, strict=True):
+            replicas[replica][k] = grad
+        return None, None, None, None, *map(ctx.reductions.finish().__getitem__, ctx.positions)

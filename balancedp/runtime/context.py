@@ -23,6 +23,7 @@ class CallContext:
         warn: Warn,
     ) -> None:
         self.request, self.effects, self.compiled_shapes = request, cached.effects, cached.shapes
+        self.uses = cached.uses
         self.workers, self.memory, self.throughput, self.warn = workers, memory, throughput, warn
         self.prober = Prober(request, cached, workers)
         self.scheduler = Scheduler(request, self.prober, self.effects, memory, throughput)

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from balancedp.batch.rules import Piece
+from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
+from balancedp.comm.broadcaster import IncomingParams
 from balancedp.comm.copies import send
 from balancedp.hardware.memory import is_out_of_memory, release_cache
 from balancedp.probe.side_effects import SideEffects
@@ -65,12 +67,20 @@ def forward_piece(
     replica = Replica(request.snapshot, shard.params, buffers, compiled=compiled)
     piece = Piece(shard.device_index, shard.start + start, size, None)
     try:
+        _await_params(shard.incoming, replica, leaves)
         with around(replica):
             request.run(spec, replica, leaves, piece)
     except BaseException:
         replica.release()
         raise
     return piece, replica
+
+
+def _await_params(incoming: IncomingParams, replica: Replica, leaves: Leaves) -> None:
+    for source in incoming.lazy.values():
+        source.begin_pass(leaves)
+    if incoming.arrivals is not None and incoming.arrivals.groups:
+        replica.wait_on_use(incoming.arrivals.wait_for)
 
 
 @dataclass

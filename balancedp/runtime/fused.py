@@ -1,7 +1,7 @@
 """This module runs forward_backward with each device going straight from forward into backward."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,13 @@ from torch import Tensor
 from balancedp.batch.denominators import Amount, Denominator, nonzero, stacked, whole_divisor
 from balancedp.batch.rules import Count, Join, OutputMismatchError, Piece, find_loss
 from balancedp.batch.tree import Path, tensors_in
+from balancedp.comm.bucket_sender import BucketSender
 from balancedp.comm.copies import send
-from balancedp.comm.grad_reducer import BucketSender, GradReducer
+from balancedp.comm.grad_reducer import GradReducer, early_buckets
 from balancedp.comm.gradients import Coefficients
+from balancedp.comm.side_streams import as_of
+from balancedp.hardware.events import current_stream
+from balancedp.hardware.timer import Timer
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Request
@@ -34,21 +38,22 @@ class FusedExecutor:
     def __init__(self, call: CallContext, schedule: Schedule, transaction: Transaction) -> None:
         self._request, self._transaction = call.request, transaction
         self._replicas = ReplicaSet(call, schedule, transaction)
-        room = self._replicas.room_for_early_gradients()
-        self._reducer = GradReducer(
-            call.request.snapshot.params, call.request.settings.first_device, room
-        )
         self._devices: dict[int, FusedPasses] = {}
 
     def send(self) -> None:
         replicas, scale = self._replicas, loss_scale(self._request)
         scales = {k: send(scale, device) for k, device in replicas.devices.items()}
-        for shard in replicas.send():
+        shards, params = replicas.send(), self._request.snapshot.params
+        early = early_buckets(replicas.broadcaster.groups, replicas.rooms())
+        buckets = [bucket for own in early for bucket in own]
+        self._reducer = GradReducer(params, buckets, [shard.device for shard in shards])
+        for shard, sender in zip(shards, self._reducer.senders, strict=True):
             k, step = shard.device_index, replicas.device_step(shard)
-            self._devices[k] = FusedPasses(step, scales[k], self._reducer.new_sender())
+            self._devices[k] = FusedPasses(step, scales[k], sender)
 
     def compute(self) -> list[Piece]:
-        results = self._replicas.compute({k: each.run for k, each in self._devices.items()})
+        jobs, timer = self._devices.items(), self._replicas.timer
+        results = self._replicas.compute({k: partial(each.run, timer.tails[k]) for k, each in jobs})
         return [piece for own in results for piece in own]
 
     def reduce(self, pieces: Sequence[Piece]) -> Any:
@@ -59,17 +64,19 @@ class FusedExecutor:
         sums = [each.accumulator.sums for each in devices]
         inputs = [tensor for each in devices for tensor in each.inputs]
         with torch.no_grad():
-            loss = self._replicas.join(
-                pieces, lambda parts: [send(part, settings.output_device) for part in parts]
-            )
-            coefficients = corrections(devices, settings.first_device)
-            input_grads = [
+            # The first device sums what has arrived while the others still compute.
+            with as_of(_counted(devices) if self._reducer.has_arrivals else {}):
+                coefficients = corrections(devices, settings.first_device)
+            del devices  # the copies of the parameters make room for the reduction
+            grads = self._reducer.reduce(sums, coefficients, self._replicas.timer.sums)
+            grads += [
                 grad if grad is None else _times(grad, coefficients[k])
                 for k, own in enumerate(sums)
                 for grad in own[len(params) :]
             ]
-            del devices  # the copies of the parameters make room for the reduction
-            grads = self._reducer.reduce(sums, coefficients) + input_grads
+            loss = self._replicas.join(
+                pieces, lambda parts: [send(part, settings.output_device) for part in parts]
+            )
         self._replicas.timer.forward.whole.stop()
         self._transaction.on_commit(partial(deliver, self._request, [*params, *inputs], grads))
         return loss
@@ -96,11 +103,12 @@ class FusedPasses:
         self._shard = shard.with_sources(self.accumulator.leaves)
         self.counts: list[Denominator] = []
         self.guess: Amount | None = None
+        self.counted: torch.Event | None = None  # after the last forward pass
         self.differentiable = False
 
-    def run(self) -> list[Piece]:
+    def run(self, tail: Timer) -> list[Piece]:
         pieces = self.step.each_piece(self.forward_backward, elastic=True)
-        self._sender.send_rest(self.accumulator.sums)
+        self._sender.send_rest(self.accumulator.sums, tail)
         return pieces
 
     def forward_backward(self, start: int, size: int) -> Piece:
@@ -108,9 +116,11 @@ class FusedPasses:
         piece, replica, accept = self.step.forward(shard, start, size)
         try:
             loss, count = self._weighted_loss(piece)
+            last = start + size == shard.size and self._sender.has_buckets
+            if last:
+                self.counted = current_stream(shard.device).record_event()
             if loss is not None:
-                early = size == shard.size and shard.device != self._request.settings.first_device
-                with self._sender.sending(self.accumulator.leaves) if early else nullcontext():
+                with self._sending(only=size == shard.size) if last else nullcontext():
                     (loss * self._scale).backward()
             piece.value = self.step.detached(piece.value)
             self.accumulator.keep()
@@ -132,6 +142,17 @@ class FusedPasses:
         piece.value = self.step.detached(piece.value)
         self._accept(count, accept)
         return piece, replica, loss
+
+    @contextmanager
+    def _sending(self, *, only: bool) -> Iterator[None]:
+        """Only one pass's gradient of a cast is exact in half precision, and no sum of them."""
+        accumulator, incoming, sender = self.accumulator, self._shard.incoming, self._sender
+        incoming.send_gradients_to(lambda: sender if only else None)
+        try:
+            with sender.watching(accumulator.leaves, accumulator.take):
+                yield
+        finally:
+            incoming.send_gradients_to(lambda: None)
 
     def _accept(self, count: Denominator | None, accept: Callable[[], None]) -> None:
         if count is not None:
@@ -190,6 +211,14 @@ def corrections(
     if isinstance(total, Tensor):
         return stacked(guesses, first_device, total.dtype) / total
     return [float(guess) / total for guess in guesses]
+
+
+def _counted(devices: Sequence[FusedPasses]) -> dict[torch.device, list[torch.Event]]:
+    found: dict[torch.device, list[torch.Event]] = {}
+    for each in devices:
+        if each.counted is not None and isinstance(each.guess, Tensor):
+            found.setdefault(each.step.shard.device, []).append(each.counted)
+    return found
 
 
 def _times(grad: Tensor, factor: Tensor | float) -> Tensor:

@@ -62,9 +62,9 @@ class GraphExecutor:
         request, self._shards = self._request, self._replicas.send()
         if request.caller.grad:
             params, streams = request.snapshot.params, request.caller.streams
-            room = self._replicas.room_for_early_gradients()
+            groups, rooms = self._replicas.broadcaster.groups, self._replicas.rooms()
             self._shards = attach_params(
-                params, self._shards, streams, self._transaction, self._timer, room
+                params, self._shards, streams, self._transaction, self._timer, groups, rooms
             )
 
     def compute(self) -> list[Piece]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import tensors_in, with_tensors
+from balancedp.comm.broadcaster import IncomingParams
 from balancedp.comm.copies import send
 from balancedp.comm.gradients import Gradients
 from balancedp.hardware.devices import CPU
@@ -64,6 +65,7 @@ def forward_for_recompute(step: DeviceStep) -> list[Piece]:
         sources = shard.sources
         # The sources are saved with the node instead, so that backward frees them.
         emptied = shard.with_sources([torch.empty(0)] * len(sources))
+        emptied = replace(emptied, incoming=IncomingParams([]))
         shared = effects.draws_on_host or shard.device == CPU
         request, spec = step.call.request, replace(step.schedule.spec, mixing=None)
         alone = effects.race_in_backward(request.settings.devices)

@@ -18,8 +18,9 @@ from balancedp.batch.rules import Piece
 from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.batchnorm.sync import BarrierAbandonedError
-from balancedp.comm.broadcaster import ParamBroadcaster
+from balancedp.comm.broadcaster import Indices, ParamBroadcaster
 from balancedp.comm.copies import run_last, send_together
+from balancedp.comm.param_groups import Wire
 from balancedp.hardware.devices import CPU
 from balancedp.planning.plan import Plan
 from balancedp.replica.buffers import DeviceBuffers
@@ -38,6 +39,7 @@ from balancedp.runtime.workers import blame
 from balancedp.scheduler.budget import room_for_early_gradients
 from balancedp.scheduler.schedule import Schedule
 from balancedp.scheduler.timing import StepTimer
+from balancedp.scheduler.wire import can_stream, choose_wire
 
 T = TypeVar("T")
 
@@ -53,13 +55,12 @@ class ReplicaSet:
         self.timer = StepTimer(
             request.settings.devices, schedule.plan.sizes, request.sample_size, indices
         )
-        self._broadcaster = ParamBroadcaster(
-            request.settings.first_device,
-            self.devices,
-            self.timer.links,
-            call.memory.frozen_cache,
-            call.throughput.link_rate,
+        first, rate = request.settings.first_device, call.throughput.link_rate
+        rate.update()
+        self.broadcaster = ParamBroadcaster(
+            request.snapshot.params, first, self.devices, self.timer, rate
         )
+        self._stocked = len(call.memory.frozen_cache.stocked)
         self._reports = {k: WorkerReport() for k in indices}
         self._constants = ConstantVersions(request.snapshot, call.warn)
         self._warnings: dict[Hashable, str] = {}
@@ -69,10 +70,10 @@ class ReplicaSet:
         )
 
     def send(self) -> list[Shard]:
-        """Every copy is queued before any compute. Inputs stay in autograd; parameters do not."""
+        """Inputs stay in autograd; parameters do not, and most leave while the devices compute."""
         request, schedule, sizes = self._request, self._schedule, self._schedule.plan.sizes
         self._transaction.on_rollback(self._constants.check)
-        self._transaction.on_rollback(self._broadcaster.finish)
+        self._transaction.on_rollback(self.broadcaster.finish)
         self.timer.forward.whole.start()
         starts = [0, *itertools.accumulate(sizes)]
         packed, shards = DeviceBuffers.of(request.snapshot), []
@@ -82,13 +83,21 @@ class ReplicaSet:
             one_piece = len(schedule.plan.micro_batches[k]) == 1
             resident = one_piece or schedule.budgets[k].holds_io(sizes[k])
             shards.append(Shard(k, device, starts[k], sizes[k], [], buffers, leaves, resident))
+        wire = self._wire()
+        indices = self._indices(wire, shards)
         for position in range(len(request.batch.leaves)):
             self._send_argument(shards, position)
         # Parameters go last, or the copies above would wait behind them and hold up their sender.
+        cache, uses = self._call.memory.frozen_cache, self._call.uses
         private = bool(self._call.effects.written)
-        params = self._broadcaster.send(request.snapshot.params, private=private)
-        self.timer.staggered = self._broadcaster.staggered
-        return [replace(shard, params=params[shard.device_index]) for shard in shards]
+        found = self.broadcaster.send(wire, cache, indices, uses.whole, private=private)
+        self.timer.staggered = self.broadcaster.staggered
+        if not can_stream(request, uses):
+            self.broadcaster.wait_for_all()
+        return [
+            replace(shard, params=own.tensors, incoming=own)
+            for shard, own in zip(shards, found.values(), strict=True)
+        ]
 
     def device_step(self, shard: Shard) -> DeviceStep:
         report = self._reports[shard.device_index]
@@ -103,10 +112,14 @@ class ReplicaSet:
         try:
             with stance("eager_on_recompile", self._compiled and not compiling):
                 outcomes = self._call.workers.run(
-                    timed, self._request.caller, self._stop, in_turn=in_turn
+                    timed,
+                    self._request.caller,
+                    self._stop,
+                    in_turn=in_turn,
+                    meanwhile=self.broadcaster.stream,
                 )
         finally:
-            self._broadcaster.finish()
+            self.broadcaster.finish()
             self._read_reports()
         failed = {k: type(each) for k, each in outcomes.items() if isinstance(each, BaseException)}
         if not failed:
@@ -152,12 +165,30 @@ class ReplicaSet:
         indices = range(len(request.settings.devices))
         plan = Plan(tuple(tuple(reports[k].sizes) if k in reports else () for k in indices))
         retried = any(report.ran_out_of_memory for report in reports.values())
-        typical = not (retried or self._broadcaster.filled_cache)
+        typical = not retried and len(self._call.memory.frozen_cache.stocked) == self._stocked
         return StepRecord(replace(self._schedule, plan=plan), self.timer, self._compiled, typical)
 
-    def room_for_early_gradients(self) -> float:
-        schedule, rate = self._schedule, self._call.throughput.link_rate
-        return room_for_early_gradients(self._request, schedule.plan.sizes, schedule.budgets, rate)
+    def rooms(self) -> dict[torch.device, float]:
+        """These are the bytes of each device's gradients that may wait on each owner."""
+        request, schedule, rate = self._request, self._schedule, self._call.throughput.link_rate
+        room = room_for_early_gradients(request, schedule.plan, schedule.budgets[0], rate)
+        return {request.settings.first_device: room} if room > 0 else {}
+
+    def _wire(self) -> Wire:
+        call, rate = self._call, self._call.throughput.link_rate
+        if call.effects.written:  # each replica needs all of its own
+            call.memory.frozen_cache.clear()
+            return Wire(self._request.snapshot.params.nbytes)
+        return choose_wire(self._request, self._schedule, call.uses, rate, call.memory.frozen_cache)
+
+    def _indices(self, wire: Wire, shards: Sequence[Shard]) -> dict[int, Indices]:
+        """The result has what each other device will look up, before that leaves for it."""
+        leaves = {k: self._call.uses.lookups[k] for k in sorted(wire.by_rows)}
+        return {
+            shard.device_index: {k: (leaf, shard.leaves[leaf]) for k, leaf in leaves.items()}
+            for shard in shards
+            if shard.device != self._request.settings.first_device
+        }
 
     def _send_argument(self, shards: Sequence[Shard], position: int) -> None:
         """Each has a node of its own, so that backward leaves an unused one's graph alone."""
@@ -170,6 +201,7 @@ class ReplicaSet:
                 tensors.append(tensor)
                 targets.append(shard.device if now else tensor.device)
         returning = partial(_before_input_gradients, self.timer, self._transaction)
+        tensors = list(map(self.broadcaster.send_input, tensors, targets))
         copies = send_together(tensors, targets, before_backward=returning)
         run_last([copy for copy in copies if copy.requires_grad and self._request.caller.grad])
         moved = iter(copies)
@@ -183,6 +215,7 @@ class ReplicaSet:
         limit = recompile_limit_times(count) if compiling else contextlib.nullcontext()
         with limit, profiler_label(f"balancedp::worker {device_index}"):
             wall, cpu = time.perf_counter(), time.thread_time()
+            self.timer.leads[device_index].stop()
             busy.start()
             result = job()
             busy.stop()

@@ -1,7 +1,8 @@
 """This module holds one device's parameters and samples, and the gradients that it adds up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from balancedp._torch_compat import foreach_add_
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
-from balancedp.comm.gradients import Gradients
+from balancedp.comm.broadcaster import IncomingParams
+from balancedp.comm.gradients import Gradients, are_plain
 from balancedp.replica.buffers import DeviceBuffers
 
 
@@ -25,6 +27,7 @@ class Shard:
     buffers: DeviceBuffers
     leaves: Leaves
     resident: bool  # the inputs are on the device, and the results stay there until the end
+    incoming: IncomingParams = field(default_factory=lambda: IncomingParams([]))
 
     @property
     def sources(self) -> list[Tensor]:
@@ -48,17 +51,36 @@ class GradAccumulator:
         leaves = [*sources[:own], *map(Tensor.detach, sources[own:])]
         self.leaves = list(map(Tensor.requires_grad_, leaves, needed))
         self.sums: Gradients = [None] * len(sources)
-        self._first = True
+        self._first, self._taken = True, list[int]()
+
+    def take(self, positions: Sequence[int]) -> Gradients | None:
+        """This gives up some totals during the last piece's backward, if that has reached them all.
+
+        The earlier pieces' sums stay until `keep`.
+        """
+        leaves = self.leaves
+        if any(leaves[k].grad is None for k in reversed(positions)):
+            return None
+        grads, sums = [leaves[k].grad for k in positions], [self.sums[k] for k in positions]
+        if not (are_plain(grads) and are_plain(sums)):
+            return None
+        for k in positions:
+            leaves[k].grad = None
+        self._taken += positions
+        return [_added(grad, total) for grad, total in zip(grads, sums, strict=True)]
 
     def keep(self) -> None:
         grads = [leaf.grad for leaf in self.leaves]
+        sums = self.sums.copy()
+        for k in self._taken:
+            sums[k] = None
         self.discard()
         if self._first:
             self.sums[:], self._first = grads, False
             return
         fresh, totals, terms = {}, [], []
         # Whatever may run out of memory comes before the first change.
-        for k, (total, grad) in enumerate(zip(self.sums, grads, strict=True)):
+        for k, (total, grad) in enumerate(zip(sums, grads, strict=True)):
             if grad is None:
                 continue
             if total is None:
@@ -72,9 +94,16 @@ class GradAccumulator:
                 terms.append(grad)
         if totals:
             foreach_add_(totals, terms)
-        for k, grad in fresh.items():
-            self.sums[k] = grad
+        self.sums[:] = map(fresh.get, range(len(sums)), sums)
 
     def discard(self) -> None:
+        self._taken = []
         for leaf in self.leaves:
             leaf.grad = None
+
+
+def _added(grad: Any, total: Tensor | None) -> Tensor:
+    """This adds as `keep` does, but leaves `total` as it is."""
+    if total is not None:
+        grad = (grad if grad.itemsize >= 4 else grad.float()).add_(total)
+    return cast(Tensor, grad)

@@ -45,10 +45,12 @@ class Workers:
         stop: threading.Event,
         *,
         in_turn: bool = False,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> dict[int, T | BaseException]:
         """This returns each job's result or exception, by its position in the device list.
 
-        A failure or Ctrl-C sets `stop`. No job is running when this returns or raises.
+        This thread runs `meanwhile`, which the jobs may wait for. A failure or Ctrl-C sets
+        `stop`. No job is running when this returns or raises.
         """
         futures: dict[int, Future[None]] = {}
         boxes: dict[int, list[Any]] = {k: [job] for k, job in jobs.items()}
@@ -56,12 +58,14 @@ class Workers:
         # Ctrl-C inside a future's own wait could leave its lock held.
         done = queue.SimpleQueue[object]()
         try:
-            for k, box in boxes.items():
-                device, pool = self._devices[k], self._pool(k)
-                futures[k] = pool.submit(_attempt, box, state, device, stop, owners, done)
-                if in_turn:
-                    _await(done, 1)
-            _await(done, 0 if in_turn else len(futures))
+            for turn in [[k] for k in jobs] if in_turn else [list(jobs)]:
+                try:
+                    for k in turn:
+                        job = _attempt, boxes[k], state, self._devices[k], stop, owners, done
+                        futures[k] = self._pool(k).submit(*job)
+                finally:
+                    meanwhile()
+                _await(done, len(turn))
             return {k: box.pop() for k, box in boxes.items()}
         except BaseException:
             stop.set()

@@ -1,6 +1,5 @@
 """This module says how many samples one device can take in a pass, and why none fit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +11,7 @@ from balancedp.hardware.devices import CPU
 from balancedp.hardware.memory import format_bytes, free_memory
 from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
-from balancedp.planning.plan import Granularity, Sizes
+from balancedp.planning.plan import Granularity, Plan, Sizes
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
 
@@ -30,6 +29,7 @@ class DeviceBudget:
     limit: int  # from max_micro_batch
     ceiling: int  # from a failure; 0 if not even the smallest piece fitted
     granularity: Granularity
+    arrivals: float = 0  # bytes of the other devices' gradients, which may come early
     failed_size: int = 0  # of the piece whose failure, in this call, set the ceiling
 
     @property
@@ -71,32 +71,35 @@ class DeviceBudget:
             return (size,) if size else ()
         room = self.room - self.sums - (size * self.io_bytes if self.holds_io(size) else 0)
         most = self.footprint.most(room) if self.footprint else UNLIMITED
+        if self.footprint and (fewer := self.footprint.most(room - self.arrivals)) >= 0.7 * most:
+            most = fewer  # a little finer costs less than waiting for the gradients
         return cut_shard(size, min(self.one_pass, self._cap(most)), self.granularity)
+
+    def slack(self, pieces: Sizes) -> float:
+        """These are the bytes of its room that the device leaves free while it runs `pieces`."""
+        if self.footprint is None:
+            return 0
+        size, sums = sum(pieces), self.sums * (len(pieces) > 1)
+        held = size * self.io_bytes if self.holds_io(size) else 0
+        return max(0, self.room - sums - held - self.footprint.need(max(pieces, default=0)))
 
     def _cap(self, most: int) -> int:
         return max(self.granularity.least, min(most, self.limit, self.ceiling))
 
 
 def room_for_early_gradients(
-    request: Request, sizes: Sizes, budgets: Sequence[DeviceBudget], rate: LinkRate
+    request: Request, plan: Plan, first: DeviceBudget, rate: LinkRate
 ) -> float:
     """These are the bytes of each device's gradients that may wait on the first for the others."""
     settings, params = request.settings, request.snapshot.params
-    working = [k for k, size in enumerate(sizes) if size]
-    devices = [settings.devices[k] for k in working]
+    devices = [device for device, size in zip(settings.devices, plan.sizes, strict=True) if size]
     senders = sum(device != settings.first_device for device in devices)
-    if not senders or CPU in (settings.first_device, *devices):
-        return 0
     grads = params.part(params.trainable).nbytes
-    slack, need = {}, {}
-    for k in {0, *working}:
-        budget = budgets[k]
-        if budget.footprint is None or not rate.worth_streams(grads):
-            return 0
-        need[k] = budget.footprint.need(sizes[k]) + sizes[k] * budget.io_bytes
-        slack[k] = budget.room - need[k] - grads
+    if not senders or CPU in (settings.first_device, *devices) or not rate.worth_streams(grads):
+        return 0
     # They arrive as the first device's activations go, so its peak should rise by little.
-    return min(min(slack.values()) / 2, max(grads, need[0] / 2)) / senders
+    need = first.footprint.need(max(plan.micro_batches[0], default=0)) if first.footprint else 0
+    return min(first.slack(plan.micro_batches[0]), max(grads, need / 2)) / senders
 
 
 def has_room_to_reduce(request: Request, first: DeviceBudget) -> bool:

@@ -110,11 +110,9 @@ class MemoryPlanner:
                     break
             limit = settings.max_micro_batch[device_index] or UNLIMITED
             ceiling = self._ceiling(request, device_index, granularity)
-            found.append(
-                DeviceBudget(
-                    free, fixed, aside, sums, io_bytes, footprint, limit, ceiling, granularity
-                )
-            )
+            sizes = free, fixed, aside, sums, io_bytes
+            arrivals = grads * (len(settings.devices) - sharers) * is_first
+            found.append(DeviceBudget(*sizes, footprint, limit, ceiling, granularity, arrivals))
         return found
 
     def shrunk(

@@ -65,6 +65,7 @@ class ThroughputTracker:
                     sizes=tuple(timing.sizes[k] for k in serving),
                     busy=tuple(timing.busy[k] for k in serving),
                     link=tuple(timing.link[k] for k in serving),
+                    tail=tuple(timing.tail[k] for k in serving),
                 )
             )
             if len(serving) == len(self._guess):

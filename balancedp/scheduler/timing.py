@@ -42,6 +42,10 @@ class StepTimer:
         self.forward = PassTimers(devices, device_indices)
         self.backward = PassTimers(devices, device_indices)
         self.links = {k: Timer(devices[0]) for k in device_indices}
+        self.leads, self.stalls, self.tails = (
+            {k: Timer(devices[k]) for k in device_indices} for _ in range(3)
+        )
+        self.sums = Timer(devices[0])  # of the gradients that came early
         self.host: dict[int, tuple[float, float]] = {}  # each worker's wall and CPU seconds
         self.staggered = False  # the first device began while the others awaited their parameters
         self._scatter_begun = self._backward_begun = False
@@ -64,7 +68,8 @@ class StepTimer:
 
     def ready(self) -> bool:
         """This is true once `timing` can answer without waiting."""
-        return all(timer.ready() for each in self._passes() for timer in each.timers)
+        others = *self.stalls.values(), *self.tails.values()
+        return all(t.ready() for each in self._passes() for t in (*each.timers, *others))
 
     def timing(self) -> Timing:
         """This waits for the step, if it has not finished."""
@@ -74,10 +79,16 @@ class StepTimer:
         # Threads that take turns at the interpreter use one core between them, all the time.
         cores = sum(cpu for _, cpu in self.host.values()) / max(whole[0], 1e-9)
         starved = all(wall > 0.8 * busy[0][k] for k, (wall, _) in self.host.items())
+        before, stalls, tails = (
+            [timers[k].seconds() if k in timers else 0.0 for k in indices]
+            for timers in (self.leads if self.staggered else self.links, self.stalls, self.tails)
+        )
+        tails[0] += self.sums.seconds()
         return Timing(
             sizes=self._sizes,
-            busy=tuple(sum(each.get(k, 0.0) for each in busy) for k in indices),
-            link=tuple(self.links[k].seconds() if k in self.links else 0.0 for k in indices),
+            busy=tuple(max(0.0, sum(b.get(k, 0.0) for b in busy) - stalls[k]) for k in indices),
+            link=tuple(before[k] + stalls[k] for k in indices),
+            tail=tuple(tails),
             whole=sum(whole),
             scale=self._sample_size * (_WITH_BACKWARD if len(passes) > 1 else 1),
             host_bound=starved and 0.5 < cores < 1.25,

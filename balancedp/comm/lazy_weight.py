@@ -1,0 +1,285 @@
+"""This module stands in for a weight of which only a cast, or only some rows, have travelled.
+
+Autocast's ops take the cast, and an embedding takes the rows. Any other use fetches the weight
+itself, so a wrong guess costs time and nothing else.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from balancedp._torch_compat import (
+    CAST,
+    in_backward,
+    is_intercepted,
+    storage_id,
+    subclasses_disabled,
+    version_of,
+    without_storage,
+)
+from balancedp.comm.copies import send
+
+# Autocast casts every floating argument of these.
+_CASTING = frozenset(
+    [F.linear, F.conv1d, F.conv2d, F.conv3d, Tensor.__matmul__]
+    + [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d]
+    + [getattr(owner, name) for owner in (torch, Tensor) for name in ("addmm", "matmul", "mm")]
+)
+# These need the weight's memory, and no operation shows that.
+_RAW = frozenset(
+    {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "tolist", "numpy", "record_stream"}
+    | {"__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "__dlpack__", "__array__"}
+)
+# These want to see the weight's gradient.
+_WATCHING = frozenset(
+    {"grad", "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+)
+
+
+class GradientSink(Protocol):
+    """A sink may take a weight's gradient as it is made. It says whether it did."""
+
+    def take_cast(self, position: int, grad: Tensor) -> bool: ...
+
+    def take_rows(self, position: int, rows: Tensor, indices: Tensor, padding: int) -> bool: ...
+
+
+@dataclass
+class Reads:
+    """The reads of one weight in one pass. The graph keeps them, so they hold no tensor."""
+
+    position: int
+    sink: Callable[[], GradientSink | None]
+    casts: int = 0
+    lookups: int = 0
+    other: bool = False
+
+    def open_sink(self) -> GradientSink | None:
+        """Several reads' gradients must be added in full precision, and in autograd's order."""
+        simple = not self.other and self.casts <= 1 and self.lookups <= 1
+        return self.sink() if simple and not torch.is_grad_enabled() else None
+
+
+class Part(NamedTuple):
+    """A part is what has travelled of a weight, with what makes the device wait for it."""
+
+    tensors: list[Tensor]  # the cast; or the rows, and the place of each index among them
+    wait: Callable[[], None]
+
+    def arrived(self) -> list[Tensor]:
+        self.wait()
+        return self.tensors
+
+
+@dataclass
+class WeightSource:
+    """A source has what one device holds of one weight."""
+
+    original: Tensor
+    device: torch.device
+    reads: Reads
+    missed: set[int]  # it gets the weight's position if the weight itself has to be fetched
+    cast: Part | None = None
+    rows: Part | None = None
+    argument: int = -1  # the leaf of the batch that has the rows' indices
+    whole: Tensor | None = None
+    _indices: tuple[Tensor, int] | None = None
+    _version: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._version = version_of(self.original)
+
+    def begin_pass(self, leaves: list[Any]) -> None:
+        self.reads = Reads(self.reads.position, self.reads.sink)
+        if self.rows is not None:
+            self._indices = leaves[self.argument], version_of(leaves[self.argument])
+
+    def has_rows_for(self, indices: Tensor) -> bool:
+        if self._indices is None or self.whole is not None or type(indices) is not Tensor:
+            return False
+        known, version = self._indices
+        same = storage_id(indices) == storage_id(known) and indices.dtype == known.dtype
+        return same and version_of(known) == version
+
+    def has_cast(self, dtype: torch.dtype | None) -> bool:
+        return self.cast is not None and self.whole is None and self.cast.tensors[0].dtype == dtype
+
+    def fetch(self) -> Tensor:
+        self.reads.other = True
+        if self.whole is None:
+            if version_of(self.original) != self._version:
+                raise RuntimeError(
+                    f"a parameter of shape {tuple(self.original.shape)} was changed in place "
+                    "after the call that needs it. Step the optimizer after backward."
+                )
+            self.missed.add(self.reads.position)
+            with torch.inference_mode(False):
+                self.whole = send(self.original.detach(), self.device)
+        return self.whole
+
+
+class LazyWeight(Tensor):
+    """A lazy weight has the original's form and takes its gradient, but has no memory."""
+
+    weight_source: WeightSource
+    is_detached: bool  # so its gradient is not the original's
+
+    @staticmethod
+    def __new__(cls: Any, source: WeightSource, *, detached: bool = False) -> "LazyWeight":
+        weight: LazyWeight = without_storage(cls, source.original, source.device)
+        weight.weight_source, weight.is_detached = source, detached
+        return weight
+
+    @property
+    def data(self) -> Tensor:
+        return self.weight_source.fetch().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.weight_source.whole, self.weight_source.reads.other = value.detach(), True
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _CASTING and "out" not in kwargs and not is_intercepted():
+            with subclasses_disabled():
+                args = [_as_cast(each) if type(each) is cls else each for each in args]
+        elif func is F.embedding and not is_intercepted():
+            with subclasses_disabled():
+                if (rows := _look_up(*args, **kwargs)) is not None:
+                    return rows
+        name = getattr(func, "__name__", "")
+        if name in _WATCHING:
+            _replace(_watched, (args, kwargs))
+        with subclasses_disabled():
+            if name not in _RAW and {cls, Tensor}.issuperset(types):
+                return func(*args, **kwargs)
+            args, kwargs = _replace(torch.ops.aten.alias, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].weight_source, detached=True)
+        if func is CAST and (source := args[0].weight_source).has_cast(kwargs.get("dtype")):
+            source.reads.other = True
+            return func(*source.cast.arrived(), **kwargs)
+        args, kwargs = _replace(lambda weight: weight.weight_source.fetch(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _replace(convert: Callable[[LazyWeight], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_replace(convert, each) for each in value)
+    if type(value) is dict:
+        return {key: _replace(convert, each) for key, each in value.items()}
+    return convert(value) if type(value) is LazyWeight else value
+
+
+def _watched(weight: LazyWeight) -> None:
+    weight.weight_source.reads.other = True
+
+
+def _reads_in_graph(weight: LazyWeight) -> Reads | None:
+    """The result is None where this read's gradient must go the usual way."""
+    reads = weight.weight_source.reads
+    if not (weight.requires_grad and torch.is_grad_enabled()) or in_backward():
+        return None
+    reads.other |= weight.is_detached
+    return reads
+
+
+def _as_cast(weight: LazyWeight) -> Tensor:
+    source, kind = weight.weight_source, weight.weight_source.device.type
+    if not (torch.is_autocast_enabled(kind) and source.has_cast(torch.get_autocast_dtype(kind))):
+        return weight
+    if (reads := _reads_in_graph(weight)) is not None:
+        reads.casts += 1
+    cast: Tensor = _Cast.apply(weight, source.cast, reads)
+    return cast
+
+
+def _look_up(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor | None:
+    """This takes the arguments of `F.embedding`."""
+    if not isinstance(weight, LazyWeight) or max_norm is not None or scale_grad_by_freq or sparse:
+        return None
+    source, count = weight.weight_source, weight.shape[0]
+    if not source.has_rows_for(input) or not -count <= (padding_idx or 0) < count:
+        return None
+    if (reads := _reads_in_graph(weight)) is not None:
+        reads.lookups += 1
+    padding = -1 if padding_idx is None else padding_idx % count
+    rows: Tensor = _Lookup.apply(weight, input, source.rows, padding, reads)
+    return rows
+
+
+class _Cast(torch.autograd.Function):
+    """This node gives the cast that has travelled. Its gradient may travel as it is, too."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, cast: Part, reads: Reads | None) -> Tensor:
+        ctx.reads = reads
+        ctx.set_materialize_grads(False)
+        return cast.arrived()[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        sink = ctx.reads and grad is not None and ctx.reads.open_sink()
+        return None if sink and sink.take_cast(ctx.reads.position, grad) else grad, None, None
+
+
+class _Lookup(torch.autograd.Function):
+    """This node is an embedding of the rows that have travelled. Their gradient may travel back."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, indices: Tensor, part: Part, padding: int, reads: Reads | None
+    ) -> Tensor:
+        ctx.reads, ctx.padding, ctx.count = reads, padding, weight.shape[0]
+        ctx.save_for_backward(indices)
+        rows, places = part.arrived()
+        return F.embedding(places.index_select(0, indices.flatten()).view(indices.shape), rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (indices,), sink = ctx.saved_tensors, ctx.reads and ctx.reads.open_sink()
+        if sink and sink.take_rows(ctx.reads.position, grad, indices, ctx.padding):
+            return (None,) * 5
+        return dense_gradient(grad, indices, ctx.count, ctx.padding), *(None,) * 4
+
+
+def rows_of(weight: Tensor, indices: Tensor) -> list[Tensor]:
+    """The result has the weight's rows at `indices`, and a table of each index's place among them.
+
+    Any other index leads to a row of NaN, so a write through `.data` cannot give a stale row.
+    """
+    wanted = indices.flatten().clamp(0, len(weight) - 1)  # forward may never look up the others
+    rows = weight.new_empty(len(wanted) + 1, weight.shape[1])
+    torch.index_select(weight.detach(), 0, wanted, out=rows[:-1])
+    rows[-1].fill_(torch.nan)
+    places = torch.full((len(weight),), len(wanted), dtype=torch.int32, device=weight.device)
+    order = torch.arange(len(wanted), dtype=torch.int32, device=weight.device)
+    return [rows, places.index_put_((wanted,), order)]
+
+
+def dense_gradient(rows: Tensor, indices: Tensor, count: int, padding: int) -> Tensor:
+    """The result is the gradient of an embedding of `count` rows, as autograd computes it."""
+    dense: Tensor = torch.ops.aten.embedding_dense_backward(rows, indices, count, padding, False)
+    return dense
