@@ -16,22 +16,24 @@ from balancedp.reduce.dispatch import weighted_sum
 
 
 def early_buckets(
-    groups: Sequence[ParamGroup], rooms: dict[torch.device, float], without: Collection[int] = ()
+    groups: Sequence[ParamGroup],
+    rooms: dict[torch.device, float],
+    favoured: Collection[int] = (),
+    without: Collection[int] = (),
 ) -> list[list[Bucket]]:
     """The result has each group's buckets that may leave during backward, in that pass's order.
 
     `rooms` has the bytes of one replica's gradients that may wait on each owner, and is used up.
+    The parameters at the `favoured` positions get room first, and those `without` get none.
     """
-    found = []
-    for group in reversed(groups):
-        own = []
-        for bucket in group.gradients:
-            size = bucket_bytes(bucket)
-            if size <= rooms.get(group.owner, -1) and not any(k in without for k in bucket.members):
-                rooms[group.owner] -= size
-                own.append(bucket)
-        found += [own] if own else []
-    return found
+    buckets, granted = [bucket for group in groups[::-1] for bucket in group.gradients], set[int]()
+    for bucket in sorted(buckets, key=lambda each: each.members[0] not in favoured):
+        size = bucket_bytes(bucket)
+        if size <= rooms.get(bucket.device, -1) and not any(k in without for k in bucket.members):
+            rooms[bucket.device] -= size
+            granted.add(id(bucket))
+    found = ([each for each in group.gradients if id(each) in granted] for group in groups[::-1])
+    return list(filter(None, found))
 
 
 class GradReducer:

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from balancedp._torch_compat import (
     CAST,
+    compiled_only_inline,
     in_backward,
     is_intercepted,
     storage_id,
@@ -143,6 +144,7 @@ class LazyWeight(Tensor):
         self.weight_source.whole, self.weight_source.reads.other = value.detach(), True
 
     @classmethod
+    @compiled_only_inline
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -164,6 +166,7 @@ class LazyWeight(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
+    @compiled_only_inline
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -26,6 +26,11 @@ class Wire:
     by_rows: frozenset[int] = frozenset()  # these embeddings send the rows that a shard looks up
     cached: frozenset[int] = frozenset()  # these stay on the devices
 
+    def saved_bytes(self, params: TensorList) -> int:
+        """These are the bytes of one pass's gradients that need not travel."""
+        lazy = (k for k in self.narrow | self.by_rows if params.requires_grad[k])
+        return sum(params[k].nbytes // (2 if k in self.narrow else 1) for k in lazy)
+
 
 @dataclass(frozen=True)
 class ParamGroup:

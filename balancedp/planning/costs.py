@@ -20,8 +20,8 @@ class Costs:
 
     Device k takes `scale * per_sample[k] * (fixed_cost[k] + n)` seconds for n samples. `scale` is
     the size of a sample. The fixed cost is counted in samples, so it stays valid when a device
-    changes speed. A sync overhead is what everyone waits for because the device takes part: its
-    copies and its term in the reduction.
+    changes speed. Copies and sums that other devices' compute hides are its `wait`. A sync
+    overhead is what everyone waits for because the device takes part.
     """
 
     per_sample: Floats
@@ -58,9 +58,8 @@ class Costs:
         """These parts of `team` may beat it: all but its worst payers, or one device alone."""
         members = np.array(team)
         # A device gives its speed and costs its sync overhead.
-        ranked = members[
-            np.argsort(self.sync_overhead[members] * self.per_sample[members], kind="stable")
-        ]
+        per_sample = self.per_sample[members]
+        ranked = members[np.lexsort((per_sample, self.sync_overhead[members] * per_sample))]
         parts = [tuple(sorted(ranked[:count].tolist())) for count in range(1, len(team))]
         fastest = int(members[np.argmin(self.per_sample[members])])
         return [part for part in dict.fromkeys([*parts, (team[0],), (fastest,)]) if part != team]

@@ -4,6 +4,24 @@ from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+
+from balancedp._torch_compat import (
+    compiled_only_inline,
+    constant_when_compiled,
+    in_compiled_function,
+)
+
+
+class CompiledRead(BaseException):
+    """This stops a pass in which compiled code would read a parameter without waiting for it."""
+
+
+@constant_when_compiled
+def _stop_the_compiler() -> None:
+    if in_compiled_function():  # or it is another thread that compiles
+        raise CompiledRead
+
 
 class ArrivingParams(UserDict[str, Any]):
     """This table of a layer's parameters waits for each one before it hands it out.
@@ -16,7 +34,10 @@ class ArrivingParams(UserDict[str, Any]):
     ) -> None:
         self.data, self._positions, self._wait = table, positions, wait
 
+    @compiled_only_inline
     def __getitem__(self, name: str) -> Any:
+        if torch.compiler.is_compiling():
+            _stop_the_compiler()
         self._wait(self._positions.get(name, -1))
         return self.data[name]
 

@@ -4,7 +4,7 @@ Each group's copies are the outputs of a node on their own device, which sends t
 soon as it has them. One last node only collects.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,9 +22,8 @@ from balancedp._torch_compat import (
 from balancedp.comm.bucket_sender import BucketSender
 from balancedp.comm.buckets import Bucket
 from balancedp.comm.copies import run_last
-from balancedp.comm.grad_reducer import GradReducer, early_buckets
+from balancedp.comm.grad_reducer import GradReducer
 from balancedp.comm.gradients import Gradients
-from balancedp.comm.param_groups import ParamGroup
 from balancedp.comm.streams import Streams
 from balancedp.comm.tensor_list import TensorList
 from balancedp.runtime.shard import Shard
@@ -77,12 +76,11 @@ def attach_params(
     streams: Streams,
     transaction: Transaction,
     timer: StepTimer | None,
-    groups: Sequence[ParamGroup],
-    rooms: dict[torch.device, float],
+    early_buckets: Callable[[Collection[int]], list[list[Bucket]]],
 ) -> list[Shard]:
     """The new shards' gradients are summed into those of `params`.
 
-    `rooms` has the bytes of a device's gradients that may wait on each owner.
+    `early_buckets` gives those that may leave during backward, without the given positions.
     """
     apart = {k for k in params.trainable if has_own_node(params[k])}
     together = [k for k in params.trainable if k not in apart]
@@ -94,7 +92,7 @@ def attach_params(
         for each, (tied,) in zip(copies, own, strict=True):
             each[k] = tied
     if together:
-        early = early_buckets(groups, rooms, apart)
+        early = early_buckets(apart)
         buckets = [bucket for own_buckets in early for bucket in own_buckets]
         reductions = _Reductions(params, devices, streams, transaction, timer, buckets)
         _tie(reductions, copies, together, early)

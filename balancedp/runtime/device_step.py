@@ -18,6 +18,7 @@ from balancedp.comm.broadcaster import IncomingParams
 from balancedp.comm.copies import send
 from balancedp.hardware.memory import is_out_of_memory, release_cache
 from balancedp.probe.side_effects import SideEffects
+from balancedp.replica.arriving import CompiledRead
 from balancedp.replica.buffers import BufferUpdates, mark_written
 from balancedp.replica.changes import Change, ChangeTracker, was_rebuilt
 from balancedp.replica.replica import Replica
@@ -42,6 +43,7 @@ class WorkerReport:
     updates: BufferUpdates | None = None  # from the batch's first piece only
     changes: PieceChanges = field(default_factory=PieceChanges)
     effects: SideEffects | None = None  # that no probe had seen
+    compiled_read: bool = False  # of a parameter that was still on its way
     ran_out_of_memory: bool = False
     shrunk_budget: DeviceBudget | None = None
     host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
@@ -149,6 +151,9 @@ class DeviceStep:
                 request, spec, shard, start, size, track, compiled=self.compiled
             )
         except _ConstantWritten:
+            raise ReplanError from None
+        except CompiledRead:
+            self.report.compiled_read = True
             raise ReplanError from None
         updates = None
         if piece.start == 0:

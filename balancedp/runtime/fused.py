@@ -13,7 +13,7 @@ from balancedp.batch.rules import Count, Join, OutputMismatchError, Piece, find_
 from balancedp.batch.tree import Path, tensors_in
 from balancedp.comm.bucket_sender import BucketSender
 from balancedp.comm.copies import send
-from balancedp.comm.grad_reducer import GradReducer, early_buckets
+from balancedp.comm.grad_reducer import GradReducer
 from balancedp.comm.gradients import Coefficients
 from balancedp.comm.side_streams import as_of
 from balancedp.hardware.events import current_stream
@@ -44,8 +44,7 @@ class FusedExecutor:
         replicas, scale = self._replicas, loss_scale(self._request)
         scales = {k: send(scale, device) for k, device in replicas.devices.items()}
         shards, params = replicas.send(), self._request.snapshot.params
-        early = early_buckets(replicas.broadcaster.groups, replicas.rooms())
-        buckets = [bucket for own in early for bucket in own]
+        buckets = [bucket for own in replicas.early_buckets() for bucket in own]
         self._reducer = GradReducer(params, buckets, [shard.device for shard in shards])
         for shard, sender in zip(shards, self._reducer.senders, strict=True):
             k, step = shard.device_index, replicas.device_step(shard)

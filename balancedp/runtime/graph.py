@@ -62,9 +62,9 @@ class GraphExecutor:
         request, self._shards = self._request, self._replicas.send()
         if request.caller.grad:
             params, streams = request.snapshot.params, request.caller.streams
-            groups, rooms = self._replicas.broadcaster.groups, self._replicas.rooms()
+            early = self._replicas.early_buckets
             self._shards = attach_params(
-                params, self._shards, streams, self._transaction, self._timer, groups, rooms
+                params, self._shards, streams, self._transaction, self._timer, early
             )
 
     def compute(self) -> list[Piece]:

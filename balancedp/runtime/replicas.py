@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -19,7 +19,9 @@ from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.batchnorm.sync import BarrierAbandonedError
 from balancedp.comm.broadcaster import Indices, ParamBroadcaster
+from balancedp.comm.buckets import Bucket
 from balancedp.comm.copies import run_last, send_together
+from balancedp.comm.grad_reducer import early_buckets
 from balancedp.comm.param_groups import Wire
 from balancedp.hardware.devices import CPU
 from balancedp.planning.plan import Plan
@@ -57,7 +59,7 @@ class ReplicaSet:
         )
         first, rate = request.settings.first_device, call.throughput.link_rate
         rate.update()
-        self.broadcaster = ParamBroadcaster(
+        self._broadcaster = ParamBroadcaster(
             request.snapshot.params, first, self.devices, self.timer, rate
         )
         self._stocked = len(call.memory.frozen_cache.stocked)
@@ -73,7 +75,7 @@ class ReplicaSet:
         """Inputs stay in autograd; parameters do not, and most leave while the devices compute."""
         request, schedule, sizes = self._request, self._schedule, self._schedule.plan.sizes
         self._transaction.on_rollback(self._constants.check)
-        self._transaction.on_rollback(self.broadcaster.finish)
+        self._transaction.on_rollback(self._broadcaster.finish)
         self.timer.forward.whole.start()
         starts = [0, *itertools.accumulate(sizes)]
         packed, shards = DeviceBuffers.of(request.snapshot), []
@@ -83,17 +85,17 @@ class ReplicaSet:
             one_piece = len(schedule.plan.micro_batches[k]) == 1
             resident = one_piece or schedule.budgets[k].holds_io(sizes[k])
             shards.append(Shard(k, device, starts[k], sizes[k], [], buffers, leaves, resident))
-        wire = self._wire()
+        wire = self._wire = self._choose_wire()
         indices = self._indices(wire, shards)
         for position in range(len(request.batch.leaves)):
             self._send_argument(shards, position)
         # Parameters go last, or the copies above would wait behind them and hold up their sender.
         cache, uses = self._call.memory.frozen_cache, self._call.uses
         private = bool(self._call.effects.written)
-        found = self.broadcaster.send(wire, cache, indices, uses.whole, private=private)
-        self.timer.staggered = self.broadcaster.staggered
+        found = self._broadcaster.send(wire, cache, indices, uses.whole, private=private)
+        self.timer.staggered = self._broadcaster.staggered
         if not can_stream(request, uses):
-            self.broadcaster.wait_for_all()
+            self._broadcaster.wait_for_all()
         return [
             replace(shard, params=own.tensors, incoming=own)
             for shard, own in zip(shards, found.values(), strict=True)
@@ -116,10 +118,10 @@ class ReplicaSet:
                     self._request.caller,
                     self._stop,
                     in_turn=in_turn,
-                    meanwhile=self.broadcaster.stream,
+                    meanwhile=self._broadcaster.stream,
                 )
         finally:
-            self.broadcaster.finish()
+            self._broadcaster.finish()
             self._read_reports()
         failed = {k: type(each) for k, each in outcomes.items() if isinstance(each, BaseException)}
         if not failed:
@@ -168,13 +170,16 @@ class ReplicaSet:
         typical = not retried and len(self._call.memory.frozen_cache.stocked) == self._stocked
         return StepRecord(replace(self._schedule, plan=plan), self.timer, self._compiled, typical)
 
-    def rooms(self) -> dict[torch.device, float]:
-        """These are the bytes of each device's gradients that may wait on each owner."""
+    def early_buckets(self, without: Collection[int] = ()) -> list[list[Bucket]]:
+        """These are each group's gradients that have room to wait on their owner, once sent."""
         request, schedule, rate = self._request, self._schedule, self._call.throughput.link_rate
-        room = room_for_early_gradients(request, schedule.plan, schedule.budgets[0], rate)
-        return {request.settings.first_device: room} if room > 0 else {}
+        groups, wire = self._broadcaster.groups, self._wire
+        saved = wire.saved_bytes(request.snapshot.params)
+        room = room_for_early_gradients(request, schedule.plan, schedule.budgets[0], rate, saved)
+        rooms = {request.settings.first_device: room}
+        return early_buckets(groups, rooms, wire.by_rows, without) if room > 0 else []
 
-    def _wire(self) -> Wire:
+    def _choose_wire(self) -> Wire:
         call, rate = self._call, self._call.throughput.link_rate
         if call.effects.written:  # each replica needs all of its own
             call.memory.frozen_cache.clear()
@@ -201,7 +206,7 @@ class ReplicaSet:
                 tensors.append(tensor)
                 targets.append(shard.device if now else tensor.device)
         returning = partial(_before_input_gradients, self.timer, self._transaction)
-        tensors = list(map(self.broadcaster.send_input, tensors, targets))
+        tensors = list(map(self._broadcaster.send_input, tensors, targets))
         copies = send_together(tensors, targets, before_backward=returning)
         run_last([copy for copy in copies if copy.requires_grad and self._request.caller.grad])
         moved = iter(copies)
@@ -226,6 +231,7 @@ class ReplicaSet:
     def _read_reports(self) -> None:
         for k, report in self._reports.items():
             self.timer.host[k] = report.host_seconds
+            self._call.uses.hidden |= report.compiled_read
             if report.effects is not None:
                 self._call.effects.merge(report.effects)
             if report.shrunk_budget is not None:

@@ -88,9 +88,12 @@ class DeviceBudget:
 
 
 def room_for_early_gradients(
-    request: Request, plan: Plan, first: DeviceBudget, rate: LinkRate
+    request: Request, plan: Plan, first: DeviceBudget, rate: LinkRate, saved: int
 ) -> float:
-    """These are the bytes of each device's gradients that may wait on the first for the others."""
+    """These are the bytes of each device's gradients that may wait on the first for the others.
+
+    They count at their full width, although `saved` of them are not expected.
+    """
     settings, params = request.settings, request.snapshot.params
     devices = [device for device, size in zip(settings.devices, plan.sizes, strict=True) if size]
     senders = sum(device != settings.first_device for device in devices)
@@ -99,7 +102,7 @@ def room_for_early_gradients(
         return 0
     # They arrive as the first device's activations go, so its peak should rise by little.
     need = first.footprint.need(max(plan.micro_batches[0], default=0)) if first.footprint else 0
-    return min(first.slack(plan.micro_batches[0]), max(grads, need / 2)) / senders
+    return min(first.slack(plan.micro_batches[0]), max(grads, need / 2) + saved * senders) / senders
 
 
 def has_room_to_reduce(request: Request, first: DeviceBudget) -> bool:

@@ -36,10 +36,10 @@ def test_in_a_staggered_step_only_the_last_gradients_and_the_sum_are_waited_for(
         curve(lambda n: 2 * n, 64, before=3, after=5),
         curve(lambda n: 2 * n, 64, before=3, after=5),
     ]
-    forecast = Forecast(curves, 64, Granularity(), FirstDeviceCosts(packing=0.5, term=0.25))
-    assert forecast.seconds((56, 4, 4)) == 0.5 + 56 + 1 + 2 * 0.25
-    assert forecast.seconds((20, 40, 4)) == 3 + 80 + 5 + 2 * 0.25
-    assert forecast.seconds((24, 20, 20)) == 3 + 40 + 5 + (5 - 1) + 2 * 0.25  # they queue
+    forecast = Forecast(curves, 64, Granularity(), FirstDeviceCosts(packing=0.5, term=0.75))
+    assert forecast.seconds((56, 4, 4)) == pytest.approx(0.5 + 56 + 2 * 0.75)
+    assert forecast.seconds((20, 40, 4)) == pytest.approx(3 + 80 + 5)  # the sums are hidden
+    assert forecast.seconds((64, 0, 0)) == pytest.approx(64 + 1)
     assert forecast.seconds((0, 64, 0)) == 3 + 128 + 5
 
 

@@ -20,13 +20,11 @@ from balancedp.cli.profile.results import (
 from balancedp.cli.profile.workload import Workload
 from balancedp.comm.buckets import BUCKET_BYTES
 from balancedp.comm.copies import send
-from balancedp.comm.flat_buffers import FlatBuffers
 from balancedp.hardware.devices import CPU, device_name
 from balancedp.hardware.events import synchronize
 from balancedp.hardware.memory import free_memory
 from balancedp.hardware.timer import Timer
 from balancedp.parallel import BalancedDataParallel
-from balancedp.reduce import weighted_sum
 from balancedp.scheduler.budget import DeviceBudget
 from balancedp.scheduler.schedule import Schedule
 
@@ -66,9 +64,8 @@ class Runner:
         last = self._model._running().steps.last
         assert last is not None and last.timer is not None
         timing = last.timer.timing()
-        return TimedStep(
-            last.schedule.plan, seconds, timing.whole, timing.link, timing.busy, timing.staggered
-        )
+        times = seconds, timing.whole, timing.link, timing.busy
+        return TimedStep(last.schedule.plan, *times, timing.staggered, timing.tail)
 
     def _wait(self) -> None:
         for device in set(self._devices) - {CPU}:
@@ -187,23 +184,18 @@ def _link_speed(source: torch.device, target: torch.device) -> float | None:
         size *= 8
 
 
-@torch.no_grad()
-def measure_first_device(module: torch.nn.Module, first_device: torch.device) -> FirstDeviceCosts:
-    params = list(module.parameters())
-    packing = _quickest(partial(FlatBuffers.pack, params), first_device, first_device)
-    size = sum(param.nbytes for param in params if param.requires_grad)
-    length = int(min(size, BUCKET_BYTES, free_memory(first_device) / 16)) // 4 + 1
-    grads = [torch.zeros(length, dtype=torch.float32, device=first_device) for _ in range(2)]
-    halves = torch.full((2,), 0.5, dtype=torch.float32, device=first_device)
-    one, two = (
-        _quickest(
-            partial(weighted_sum, grads[:count], halves[:count], out=grads[0]),
-            first_device,
-            first_device,
-        )
-        for count in (1, 2)
-    )
-    return FirstDeviceCosts(packing, max(0.0, two - one) * size / grads[0].nbytes)
+def measure_first_device(
+    workload: Workload, devices: Sequence[torch.device], found: Sequence[DeviceProfile], steps: int
+) -> FirstDeviceCosts:
+    """The others get the fewest samples that they can take, so the first never waits for them."""
+    sizes = [each.granularity.least * bool(k and each.curve) for k, each in enumerate(found)]
+    others, sizes[0] = sum(map(bool, sizes)), workload.size - sum(sizes)
+    if not (others and found[0].curve and sizes[0] > 0):
+        return FirstDeviceCosts(0.0, 0.0)
+    runner = Runner(workload, devices, sizes)
+    runner.step(workload.size)
+    taken = _repeat(runner, workload.size, steps)
+    return FirstDeviceCosts(min(s.link[0] for s in taken), min(s.tail[0] for s in taken) / others)
 
 
 def _quickest(work: Callable[[], object], source: torch.device, target: torch.device) -> float:

@@ -1,8 +1,8 @@
 """This module predicts the time of any split from each device's curve, and finds the best one."""
 
-import itertools
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,20 +25,20 @@ class _DeviceModel:
         if len(curve) > 1:
             self.slope = max(np.polyfit(self._samples, self._seconds, 1)[0], self.slope / 20)
         # With few samples the device waits for the host, which hides in these three.
-        large = curve[-3:]
-        self.before = statistics.median(point.before for point in large)
-        self.host = statistics.median(point.host for point in large)
-        self.in_pieces = curve[-1].passes > 1
-        # After micro-batches no gradient has left early, so one whole pass must be among these.
-        self._large = curve[-max(3, 1 + sum(point.passes > 1 for point in curve)) :]
+        self.host = statistics.median(point.host for point in curve[-3:])
+        self.in_pieces, self.receives = curve[-1].passes > 1, any(p.before for p in curve)
+        self._curve = curve
 
     def seconds(self, samples: int) -> float:
         """This interpolates the points, since a card that is not full is far from a line."""
         return float(np.interp(samples, self._samples, self._seconds))
 
+    def before(self, samples: int) -> float:
+        """A larger shard hides more of the copies."""
+        return float(np.interp(samples, self._samples, [point.before for point in self._curve]))
+
     def after(self, samples: int) -> float:
-        sizes, afters = zip(*((point.samples, point.after) for point in self._large), strict=True)
-        return float(np.interp(samples, sizes, afters))
+        return float(np.interp(samples, self._samples, [point.after for point in self._curve]))
 
 
 class Forecast:
@@ -61,25 +61,14 @@ class Forecast:
         self._first_costs = first_costs
 
     def seconds(self, sizes: Sizes) -> float:
-        """The parameters go out and, once all devices are done, the last gradients come back."""
-        team = team_of(sizes)
-        ends = self._ends(team, sizes)
-        if self._first_costs is None:
-            afters = (self._models[k].after(sizes[k]) for k in team)
-            return max(ends.values()) + sum(afters) + self._host
-        # Those who finish early return their gradients meanwhile, one device at a time.
-        returned = 0.0
-        for k in sorted(ends.keys() - {0}, key=ends.__getitem__):
-            journey = max(0.0, self._models[k].after(sizes[k]) - self._finish(0))
-            returned = max(returned + journey, ends[k])
-        latest = max(returned, ends.get(0, 0.0))
-        return latest + self._first_costs.term * (len(team) - 1) + self._host
+        """The planner's own model gives the time, with lines that meet the curves at `sizes`."""
+        return self._lines(team_of(sizes), sizes).step_time(sizes, 1) + self._host
 
     def alone(self, device_index: int) -> float:
         """This is the step's time with the module on that device, so that no parameters travel."""
         model = self._models[device_index]
         # A device that is given the module and the whole batch has nothing to add up.
-        finish = self._finish(device_index) if model.in_pieces or not model.before else 0.0
+        finish = self._finish(device_index) if model.in_pieces or not model.receives else 0.0
         return model.seconds(self._total) + finish + self._host
 
     def fastest(self) -> int:
@@ -109,40 +98,30 @@ class Forecast:
     def _approach(self, team: Team) -> list[Sizes]:
         splits = [self.equal()]
         for _ in range(_ROUNDS):
-            splits.append(self._lines(team, splits[-1]).split(team, self._total, self._granularity))
+            costs = self._lines(team, splits[-1])
+            # The same delay for all moves no split, and keeps every fixed cost positive.
+            delay = -min(0.0, (costs.fixed_cost * costs.per_sample).min()) / costs.per_sample
+            costs = replace(costs, fixed_cost=costs.fixed_cost + delay)
+            splits.append(costs.split(team, self._total, self._granularity))
         return splits[1:]
 
     def _lines(self, team: Team, near: Sizes) -> Costs:
-        """The solver gets straight lines, which meet the curves at the sizes `near`."""
-        per_sample = np.ones(self._count)
-        fixed_cost, sync_overhead = np.zeros(self._count), np.zeros(self._count)
-        for k, end in self._ends(team, near).items():
-            model = self._models[k]
-            per_sample[k], fixed_cost[k] = (model.slope, end / model.slope - near[k])
-            copies = model.before + model.after(near[k])
-            sync_overhead[k] = copies if self._first_costs is None else self._first_costs.term
-        # The same delay for all moves no split, and keeps every fixed cost positive.
-        return Costs(
-            per_sample,
-            fixed_cost - min(0.0, (fixed_cost * per_sample).min()) / per_sample,
-            sync_overhead,
-        )
-
-    def _ends(self, team: Team, sizes: Sizes) -> dict[int, float]:
-        """The result says when each device is done.
-
-        If the step is staggered, it says when the step would end for that device's sake alone.
-        """
+        """The result has straight lines, which meet the curves at the sizes `near`."""
+        per_sample, first = np.ones(self._count), self._first_costs
+        fixed_cost, sync_overhead, wait = np.zeros((3, self._count))
         models = {k: self._models[k] for k in team}
-        starts = start_times(
-            {k: model.before for k, model in models.items()}, bool(self._first_costs)
-        )
-        ends = {k: starts[k] + model.seconds(sizes[k]) for k, model in models.items()}
-        if self._first_costs is None:
-            return ends
-        if len(team) > 1 and 0 in team:  # the others' own steps included it
-            ends[0] += self._first_costs.packing
-        return {k: end + models[k].after(sizes[k]) for k, end in ends.items()}
+        starts = start_times({k: m.before(near[k]) for k, m in models.items()}, first is not None)
+        for k, model in models.items():
+            own, after = model.seconds(near[k]), model.after(near[k])
+            if first is None:
+                sync_overhead[k] = after
+            elif k == 0 and len(team) > 1:
+                starts[k] = first.packing + max(after, first.term * (len(team) - 1))
+            else:
+                own += after
+            per_sample[k], fixed_cost[k] = model.slope, own / model.slope - near[k]
+            wait[k] = starts[k] / model.slope
+        return Costs(per_sample, fixed_cost, sync_overhead, wait)
 
     def _finish(self, device_index: int) -> float:
         """This is the end of a step in which no gradient has to travel, at that device's speed."""
@@ -155,12 +134,11 @@ class Forecast:
 
 
 def start_times(copies: dict[int, float], staggered: bool) -> dict[int, float]:
-    """The result says when each device has its parameters, by device index.
+    """The result says how long each device waits for its parameters, by device index.
 
-    In a `staggered` step they pass along a chain, at the speed of the slowest link so far.
-    Otherwise the first device sends them in turn, and so starts last.
+    Unless the step is `staggered`, the first device sends them in turn, and so starts last.
     """
     if staggered:
-        return dict(zip(copies, itertools.accumulate(copies.values(), max), strict=True))
+        return copies
     starts = dict(zip(copies, np.cumsum(list(copies.values())).tolist(), strict=True))
     return {k: start if k else sum(copies.values()) for k, start in starts.items()}

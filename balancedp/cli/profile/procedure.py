@@ -91,7 +91,7 @@ def _compare(
     granularity = next(device.granularity for device in measured if device.curve)
     curves = [device.curve for device in measured]
     staggered = any(point.staggered for curve in curves for point in curve)
-    first_costs = measure_first_device(workload.module, devices[0]) if staggered else None
+    first_costs = measure_first_device(workload, devices, measured, steps) if staggered else None
     forecast = Forecast(curves, workload.size, granularity, first_costs)
     fastest, equal, best = forecast.fastest(), forecast.equal(), forecast.best()
     only = tuple(workload.size * (k == fastest) for k in range(len(devices)))

@@ -15,9 +15,10 @@ class TimedStep:
     plan: Plan
     seconds: float  # on the wall clock, until every device has finished
     whole: float  # on the first device's clock, from the first copy to the end of the reduction
-    link: tuple[float, ...]  # receiving the parameters
+    link: tuple[float, ...]  # waiting for the parameters
     busy: tuple[float, ...]  # computing
     staggered: bool = False  # each device began after its own `link`
+    tail: tuple[float, ...] = ()  # sending the last gradients or, on the first device, summing
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Point:
     samples: int
     passes: int
     seconds: float  # its own work: uploading the samples, forward and backward
-    before: float  # receiving the parameters
+    before: float  # waiting for the parameters
     after: float  # returning the loss and the gradients
     host: float  # the rest of the step
     staggered: bool = False  # the first device need not wait for that copy
