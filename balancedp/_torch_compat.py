@@ -67,6 +67,11 @@ def generator_id(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined,no-any-return]
 
 
+def current_stream_id(device: torch.device) -> int:
+    """This costs a tenth of what `current_stream` does."""
+    return torch._C._accelerator_getStream(device.index).stream_id
+
+
 def raw_cuda_stream(ordinal: int) -> int:
     """The result is the driver's handle of the current stream."""
     return torch._C._cuda_getCurrentRawStream(ordinal)

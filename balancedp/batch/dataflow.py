@@ -45,6 +45,9 @@ class DataflowTracer(ScalarTracer):
     def sources_of_record(self, record: object) -> Sources:
         return self._recorded[id(record)]
 
+    def _is_eventful(self, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+        return True
+
     def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, in_place, _ = identify(func)
         inputs = _tensors([*args, *kwargs.values()])

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from balancedp._torch_compat import compiled_only_inline
-from balancedp.batch.ops import identify, may_mix
+from balancedp.batch.ops import identify, is_uneventful, may_mix
 
 ANY_READ = "read"  # stands for any number that Python reads from a tensor
 _READING = frozenset({"item", "copy", "index"})
@@ -41,9 +41,10 @@ class MixingWatch(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
-        result, op = func(*args, **kwargs), identify(func)[0]
-        if may_mix(op, args, kwargs):
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if type(result) is Tensor and is_uneventful(getattr(func, "__name__", "")):
+            return result
+        if may_mix(op := identify(func)[0], args, kwargs or {}):
             self._seen.add(op)
         elif not isinstance(result, Tensor) and (read := read_of(op, result)):
             self._seen.add(read)

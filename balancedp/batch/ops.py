@@ -78,6 +78,14 @@ def _identify(name: str, functional: bool) -> tuple[str, bool, tuple[str, ...]]:
     return op, in_place, parameters if "reduction" in parameters else ()
 
 
+@functools.lru_cache(maxsize=4096)
+def is_uneventful(name: str) -> bool:
+    """This is true of an op that matters only if it takes or gives a scalar."""
+    op = _identify(name, False)[0]
+    kinds = ALONG_A_DIMENSION, REARRANGING, PRODUCTS, LABEL_LOSSES, ("stack",)
+    return not any(op in kind for kind in kinds)
+
+
 def may_mix(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """This is true if the op could make one sample's result depend on another's."""
     if op in ALONG_A_DIMENSION:

@@ -18,6 +18,7 @@ from balancedp.batch.ops import (
     ROW_LOSSES,
     SUMS,
     identify,
+    is_uneventful,
     may_mix,
 )
 
@@ -71,7 +72,18 @@ class ScalarTracer(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        return self._run(func, args, kwargs or {})
+        if torch.compiler.is_compiling() or self._is_eventful(func, args):
+            return self._run(func, args, kwargs or {})
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if isinstance(result, Tensor) and not result.dim():
+            self._note_scalar(func, args, kwargs or {}, result)
+        return result
+
+    def _is_eventful(self, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+        """Most ops of a pass are not, and must cost the host little."""
+        if self._floats or self._larger or not is_uneventful(getattr(func, "__name__", "")):
+            return True
+        return bool(self.records) and self._any_traced(args)
 
     def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, in_place, parameters = identify(func)
@@ -79,9 +91,8 @@ class ScalarTracer(TorchFunctionMode):
             args = args[0], self._as_maximum(args[1])
         if self._any_traced(args[0] if op == "stack" and args else args):
             return self._scalar_op(func, op, args, kwargs, in_place)
-        named = {"reduction": "mean", **dict(zip(parameters, args)), **kwargs} if parameters else {}  # noqa: B905
-        if op in LABEL_LOSSES and named and args:
-            args = _with_finite_gradient(op, args, named)
+        if op in LABEL_LOSSES and parameters and args:
+            args = _with_finite_gradient(op, args, _named(parameters, args, kwargs))
         result = func(*args, **kwargs)
         if op in ARITHMETIC and self._floats and self.behind_numbers(args):
             self.mixing.append(op)
@@ -90,11 +101,25 @@ class ScalarTracer(TorchFunctionMode):
             if op in ("sum", "mean") and result.numel():
                 rows = args[0].numel() // result.numel()
                 self.columns.append(Reduction(op, rows, rows, result, torch.is_grad_enabled()))
-        if isinstance(result, Tensor) and result.dim() == 0 and result.dtype != torch.bool:
-            first = args[0] if args else kwargs.get("input")
-            if isinstance(first, Tensor) and _reduces(op, first, bool(named)):
-                self.records.append(self._reduction(op, first, named, result))
+        if isinstance(result, Tensor) and result.dim() == 0:
+            self._note_scalar(func, args, kwargs, result)
         return result
+
+    def _note_scalar(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Tensor,
+    ) -> None:
+        op, _, parameters = identify(func)
+        first, named = args[0] if args else kwargs.get("input"), _named(parameters, args, kwargs)
+        if (
+            result.dtype != torch.bool
+            and isinstance(first, Tensor)
+            and _reduces(op, first, bool(named))
+        ):
+            self.records.append(self._reduction(op, first, named, result))
 
     def behind_numbers(self, values: Sequence[Any]) -> list[Tensor]:
         """These are the scalars that some of `values` were read from."""
@@ -173,6 +198,12 @@ class ScalarTracer(TorchFunctionMode):
                 ScalarOp(op, operands, kwargs, before, made, torch.is_grad_enabled())
             )
         return result
+
+
+def _named(
+    parameters: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    return {"reduction": "mean", **dict(zip(parameters, args)), **kwargs} if parameters else {}  # noqa: B905
 
 
 def _reduces(op: str, first: Tensor, is_loss: bool) -> bool:

@@ -3,17 +3,29 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import version_of
 from balancedp.comm.arrivals import Arrivals
 from balancedp.comm.buckets import Bucket, is_dense
 from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import pack_bucket
 from balancedp.comm.frozen_cache import FrozenParamCache
-from balancedp.comm.lazy_weight import GradientSink, LazyWeight, Part, Reads, WeightSource, rows_of
+from balancedp.comm.gradients import has_own_node
+from balancedp.comm.lazy_weight import (
+    Cast,
+    GradientSink,
+    LazyWeight,
+    Reads,
+    Rows,
+    WeightSource,
+    rows_of,
+    share_a_node,
+)
 from balancedp.comm.link_rate import LinkRate
 from balancedp.comm.param_groups import ParamGroup, Wire, bucket_bytes, group_params
 from balancedp.comm.side_streams import AsyncCopy, Broadcast, BroadcastQueue
@@ -40,6 +52,20 @@ class IncomingParams:
     tensors: list[Any]
     arrivals: Arrivals | None = None
     lazy: dict[int, WeightSource] = field(default_factory=dict)
+    shared: list[list[int]] = field(default_factory=list)  # casts that may have one node
+
+    def begin_pass(self, params: Sequence[Any], leaves: Sequence[Any]) -> None:
+        for source in self.lazy.values():
+            source.reads = Reads(source.reads.position, source.reads.sink)
+            if source.rows is not None:
+                source.indices = leaves[source.argument], version_of(leaves[source.argument])
+        for positions in self.shared if torch.is_grad_enabled() else ():
+            share_a_node([params[k] for k in positions])
+
+    def end_pass(self) -> None:
+        """A cast that was never read would keep its weight alive, through the graph."""
+        for source in self.lazy.values():
+            source.first_cast = None
 
     def send_gradients_to(self, sink: Callable[[], GradientSink | None]) -> None:
         for source in self.lazy.values():
@@ -64,6 +90,7 @@ class ParamBroadcaster:
         self._incoming = {k: IncomingParams([None] * len(params)) for k in devices}
         self._inputs: list[Broadcast] = []
         self.groups: Sequence[ParamGroup] = ()
+        self.nbytes = 0  # of the parameters, for each device
         self.staggered = False  # no device waits for another's copies
 
     def send_input(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -94,7 +121,11 @@ class ParamBroadcaster:
         if not (private or self._inputs) and len({*params.devices, *self._targets}) == 1:
             return {k: IncomingParams(list(map(Tensor.detach, params))) for k in incoming}
         self.groups = group_params(params, wire)
-        size = sum(bucket_bytes(bucket) for group in self.groups for bucket in group.weights)
+        trained = (k for k in wire.narrow if params.requires_grad[k])
+        self._sharing = {k for k in trained if not has_own_node(params[k])}
+        size = self.nbytes = sum(
+            bucket_bytes(bucket) for group in self.groups for bucket in group.weights
+        )
         streamed = not private and bool(
             wire.narrow or wire.by_rows or self._rate.worth_streams(size)
         )
@@ -191,7 +222,8 @@ class ParamBroadcaster:
                 rows = rows_of(weight, send(values, weight.device))
             broadcast = self._queue.add(Broadcast(weight.device, rows, [device]))
             wait = partial(self._arrivals(device_index).wait, broadcast)
-            source.rows, source.argument = Part(broadcast.copies[device], wait), argument
+            values, places = broadcast.copies[device]
+            source.rows, source.argument = Rows(values, places, wait), argument
 
     def _send_group(self, group: ParamGroup, streamed: bool, private: bool, *, first: bool) -> None:
         params, owner = self._params, group.owner
@@ -228,13 +260,14 @@ class ParamBroadcaster:
     ) -> None:
         tensors = self._incoming[device_index].tensors
         for bucket, flat in zip(buckets, flats, strict=True):
-            views = zip(bucket.members, bucket.views(flat), strict=True)
             if bucket.dtype != self._params.forms[bucket.members[0]][1]:
                 wait = partial(self._arrivals(device_index).wait, broadcast)
-                for position, view in views:
-                    self._lazy(device_index, position).cast = Part([view], wait)
+                for position, slot in zip_longest(bucket.members, bucket.slots):
+                    self._lazy(device_index, position).cast = Cast(flat, slot, wait)
+                if shared := [k for k in bucket.members if k in self._sharing]:
+                    self._incoming[device_index].shared.append(shared)
                 continue
-            for position, view in views:
+            for position, view in zip(bucket.members, bucket.views(flat), strict=True):
                 tensors[position] = view
             if broadcast is not None:
                 self._arrivals(device_index).groups.update(dict.fromkeys(bucket.members, broadcast))
@@ -250,6 +283,7 @@ class ParamBroadcaster:
         incoming, device = self._incoming[device_index], self._devices[device_index]
         if position not in incoming.lazy:
             reads = Reads(position, lambda: None)
-            source = WeightSource(self._params[position], device, reads, self._missed)
+            weight = self._params[position]
+            source = WeightSource(weight, version_of(weight), device, reads, self._missed)
             incoming.lazy[position], incoming.tensors[position] = source, LazyWeight(source)
         return incoming.lazy[position]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import has_storage
+from balancedp._torch_compat import has_grad_hook, has_post_accumulate_hook, has_storage
 from balancedp.comm.buckets import BUCKET_BYTES, Bucket, is_dense
 from balancedp.comm.copies import send
 from balancedp.comm.tensor_list import TensorList
@@ -81,6 +81,11 @@ def _sum_odd_ones(
         else:
             packable.append(k)
     return packable
+
+
+def has_own_node(tensor: Tensor) -> bool:
+    """Backward must not visit such a parameter if no pass used it: a hook would get None."""
+    return has_grad_hook(tensor) or has_post_accumulate_hook(tensor) or not tensor.is_leaf
 
 
 def are_plain(grads: Gradients) -> bool:

@@ -4,8 +4,8 @@ Autocast's ops take the cast, and an embedding takes the rows. Any other use fet
 itself, so a wrong guess costs time and nothing else.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,10 +15,12 @@ from torch.nn import functional as F
 from balancedp._torch_compat import (
     CAST,
     compiled_only_inline,
+    give_highest_priority,
     in_backward,
     is_intercepted,
     storage_id,
     subclasses_disabled,
+    untracked,
     version_of,
     without_storage,
 )
@@ -49,7 +51,7 @@ class GradientSink(Protocol):
     def take_rows(self, position: int, rows: Tensor, indices: Tensor, padding: int) -> bool: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class Reads:
     """The reads of one weight in one pass. The graph keeps them, so they hold no tensor."""
 
@@ -65,54 +67,56 @@ class Reads:
         return self.sink() if simple and not torch.is_grad_enabled() else None
 
 
-class Part(NamedTuple):
-    """A part is what has travelled of a weight, with what makes the device wait for it."""
+class Cast(NamedTuple):
+    """A cast is a weight in half precision, in a buffer that may still be on its way."""
 
-    tensors: list[Tensor]  # the cast; or the rows, and the place of each index among them
+    flat: Tensor
+    slot: tuple[Any, ...] | None  # as `as_strided` takes it, unless it has the whole buffer
     wait: Callable[[], None]
 
-    def arrived(self) -> list[Tensor]:
-        self.wait()
-        return self.tensors
+    def alias(self) -> Tensor:
+        with untracked():
+            return self.flat.as_strided(*self.slot) if self.slot else self.flat.data
 
 
-@dataclass
+class Rows(NamedTuple):
+    """These are the rows of an embedding that one shard looks up. They may be on their way."""
+
+    values: Tensor
+    places: Tensor  # of each index, among the values
+    wait: Callable[[], None]
+
+
+@dataclass(slots=True)
 class WeightSource:
     """A source has what one device holds of one weight."""
 
     original: Tensor
+    version: int  # of the original, as the call found it
     device: torch.device
     reads: Reads
     missed: set[int]  # it gets the weight's position if the weight itself has to be fetched
-    cast: Part | None = None
-    rows: Part | None = None
+    cast: Cast | None = None
+    rows: Rows | None = None
     argument: int = -1  # the leaf of the batch that has the rows' indices
     whole: Tensor | None = None
-    _indices: tuple[Tensor, int] | None = None
-    _version: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._version = version_of(self.original)
-
-    def begin_pass(self, leaves: list[Any]) -> None:
-        self.reads = Reads(self.reads.position, self.reads.sink)
-        if self.rows is not None:
-            self._indices = leaves[self.argument], version_of(leaves[self.argument])
+    first_cast: Tensor | None = None  # in the graph, for this pass's first read
+    indices: tuple[Tensor, int] | None = None  # of this pass, with their version
 
     def has_rows_for(self, indices: Tensor) -> bool:
-        if self._indices is None or self.whole is not None or type(indices) is not Tensor:
+        if self.indices is None or self.whole is not None or type(indices) is not Tensor:
             return False
-        known, version = self._indices
+        known, version = self.indices
         same = storage_id(indices) == storage_id(known) and indices.dtype == known.dtype
         return same and version_of(known) == version
 
     def has_cast(self, dtype: torch.dtype | None) -> bool:
-        return self.cast is not None and self.whole is None and self.cast.tensors[0].dtype == dtype
+        return self.cast is not None and self.whole is None and self.cast.flat.dtype == dtype
 
     def fetch(self) -> Tensor:
         self.reads.other = True
         if self.whole is None:
-            if version_of(self.original) != self._version:
+            if version_of(self.original) != self.version:
                 raise RuntimeError(
                     f"a parameter of shape {tuple(self.original.shape)} was changed in place "
                     "after the call that needs it. Step the optimizer after backward."
@@ -152,6 +156,8 @@ class LazyWeight(Tensor):
         if func in _CASTING and "out" not in kwargs and not is_intercepted():
             with subclasses_disabled():
                 args = [_as_cast(each) if type(each) is cls else each for each in args]
+                if len(types) == 1:
+                    return func(*args, **kwargs)
         elif func is F.embedding and not is_intercepted():
             with subclasses_disabled():
                 if (rows := _look_up(*args, **kwargs)) is not None:
@@ -175,7 +181,8 @@ class LazyWeight(Tensor):
             return cls(args[0].weight_source, detached=True)
         if func is CAST and (source := args[0].weight_source).has_cast(kwargs.get("dtype")):
             source.reads.other = True
-            return func(*source.cast.arrived(), **kwargs)
+            source.cast.wait()
+            return func(source.cast.alias(), **kwargs)
         args, kwargs = _replace(lambda weight: weight.weight_source.fetch(), (args, kwargs))
         return func(*args, **kwargs)
 
@@ -205,10 +212,28 @@ def _as_cast(weight: LazyWeight) -> Tensor:
     source, kind = weight.weight_source, weight.weight_source.device.type
     if not (torch.is_autocast_enabled(kind) and source.has_cast(torch.get_autocast_dtype(kind))):
         return weight
+    assert source.cast is not None
+    source.cast.wait()
     if (reads := _reads_in_graph(weight)) is not None:
         reads.casts += 1
-    cast: Tensor = _Cast.apply(weight, source.cast, reads)
-    return cast
+        if source.first_cast is not None and not reads.other:
+            cast, source.first_cast = source.first_cast, None
+            return cast
+    return _casts_of([weight], [reads])[0]
+
+
+def share_a_node(weights: Sequence[LazyWeight]) -> None:
+    """The first reads of these weights' casts get one node, which costs the host far less."""
+    with subclasses_disabled():
+        casts = _casts_of(weights, [weight.weight_source.reads for weight in weights])
+    give_highest_priority(casts[0].grad_fn)
+    for weight, cast in zip(weights, casts, strict=True):
+        weight.weight_source.first_cast = cast
+
+
+def _casts_of(weights: Sequence[LazyWeight], reads: Sequence[Reads | None]) -> Sequence[Tensor]:
+    casts: Sequence[Tensor] = _Cast.apply(reads, *weights)
+    return casts
 
 
 def _look_up(
@@ -234,18 +259,23 @@ def _look_up(
 
 
 class _Cast(torch.autograd.Function):
-    """This node gives the cast that has travelled. Its gradient may travel as it is, too."""
+    """This node gives the casts that travel. Their gradients may travel as they are, too."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, cast: Part, reads: Reads | None) -> Tensor:
+    def forward(ctx: Any, reads: Sequence[Reads | None], *weights: Any) -> tuple[Tensor, ...]:
         ctx.reads = reads
         ctx.set_materialize_grads(False)
-        return cast.arrived()[0].detach()
+        return tuple(weight.weight_source.cast.alias() for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        sink = ctx.reads and grad is not None and ctx.reads.open_sink()
-        return None if sink and sink.take_cast(ctx.reads.position, grad) else grad, None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *map(_unless_taken, ctx.reads, grads)
+
+
+def _unless_taken(reads: Reads | None, grad: Tensor | None) -> Tensor | None:
+    if reads is None or grad is None or (sink := reads.open_sink()) is None:
+        return grad
+    return None if sink.take_cast(reads.position, grad) else grad
 
 
 class _Lookup(torch.autograd.Function):
@@ -253,12 +283,13 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, indices: Tensor, part: Part, padding: int, reads: Reads | None
+        ctx: Any, weight: Tensor, indices: Tensor, rows: Rows, padding: int, reads: Reads | None
     ) -> Tensor:
         ctx.reads, ctx.padding, ctx.count = reads, padding, weight.shape[0]
         ctx.save_for_backward(indices)
-        rows, places = part.arrived()
-        return F.embedding(places.index_select(0, indices.flatten()).view(indices.shape), rows)
+        rows.wait()
+        places = rows.places.index_select(0, indices.flatten())
+        return F.embedding(places.view(indices.shape), rows.values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

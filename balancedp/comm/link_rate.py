@@ -33,6 +33,10 @@ class LinkRate:
         """A smaller copy ends before the host has ordered the streams."""
         return size >= 128 << 10 or self._is_slow(size)
 
+    def worth_hiding(self, size: int) -> bool:
+        """Watching each layer for its first use costs the host more than a smaller copy takes."""
+        return size >= 16 << 20 or not self._seconds_per_byte or self._is_slow(size // 2)
+
     def worth_keeping(self, size: int) -> bool:
         """Checking frozen parameters makes the host wait, which costs more than a smaller copy."""
         return size >= 1 << 20 or self._is_slow(size)

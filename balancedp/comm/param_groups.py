@@ -1,6 +1,6 @@
 """This module divides the parameters into groups, in order of first use."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from balancedp.comm.tensor_list import TensorList
 
 _MOST_BYTES = 32 << 20  # in a group, unless one tensor is larger
 _FIRST_PART, _USUAL_PART = 64, 8  # of all the bytes; a step waits for the first group, both ways
-_ALONE_BYTES = 8 << 20  # for a tensor that is packed as it leaves, or has to be cast anyway
+_ALONE_BYTES = 16 << 20  # for a tensor that is packed as it leaves, or has to be cast anyway
 
 
 @dataclass(frozen=True)
@@ -53,21 +53,31 @@ def bucket_bytes(bucket: Bucket) -> int:
 
 def _group(params: TensorList, wire: Wire) -> list[ParamGroup]:
     used, forms = set(wire.order), params.forms
-    groups = []
+    groups, lazy = [], wire.narrow | wire.by_rows
+    wide = [k for k in wire.order if k not in lazy and k not in wire.cached]
+    # Beside casts, the biases and norms are so small that they all go first, in one bucket.
+    small = set(wide if _bytes(wide, forms) * _FIRST_PART < _bytes(wire.narrow, forms) else ())
+    in_order = sorted(wire.order, key=lambda k: k not in small)
     # An unused parameter would keep its group's gradients from leaving.
-    for order in (wire.order, [k for k in range(len(params)) if k not in used]):
-        for members in _runs([k for k in order if k not in wire.cached], forms, wire):
+    for order in (in_order, [k for k in range(len(params)) if k not in used]):
+        for members in _runs([k for k in order if k not in wire.cached], forms, wire, small):
             narrow = [k for k in members if k in wire.narrow]
-            wide = [k for k in members if k not in wire.narrow and k not in wire.by_rows]
+            wide = [k for k in members if k not in lazy]
             weights = _buckets(wide, forms) + _buckets(narrow, forms, wire.dtype)
             gradients = _gradients(members[::-1], params, wire)
             groups.append(ParamGroup(forms[members[0]][2], members, weights, gradients))
     return groups
 
 
-def _runs(order: Sequence[int], forms: Sequence[Form], wire: Wire) -> Iterator[list[int]]:
+def _bytes(members: Iterable[int], forms: Sequence[Form]) -> int:
+    return sum(forms[k][0].numel() * forms[k][1].itemsize for k in members)
+
+
+def _runs(
+    order: Sequence[int], forms: Sequence[Form], wire: Wire, small: set[int]
+) -> Iterator[list[int]]:
     """The runs double in size, so that the first arrives soon and there are few of them."""
-    sizes = {k: forms[k][0].numel() * forms[k][1].itemsize for k in order}
+    sizes = {k: 0 if k in small else _bytes([k], forms) for k in order}
     total = sum(sizes.values())
     limit, most = (
         min(_MOST_BYTES, max(wire.least_bytes, total // part))

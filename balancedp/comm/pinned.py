@@ -16,7 +16,7 @@ from balancedp.hardware.devices import CPU
 from balancedp.hardware.events import current_stream
 
 _BLOCK_BYTES, _MOST_BLOCKS = 32 << 20, 8  # in one device's ring
-CHUNK_BYTES = 8 << 20  # one is uploaded while the next is downloaded
+CHUNK_BYTES = 16 << 20  # one is uploaded while the next is downloaded
 _MOST_STAGED = 512 << 20  # bytes of inputs on their way to the devices
 
 _staging = threading.Lock()
@@ -44,15 +44,15 @@ class PinnedRing:
         source, targets = in_memory_order(tensor), list(map(in_memory_order, copies))
         start = 0
         with self._lock:
-            while start < len(source):
+            while start < source.numel():
                 torch.accelerator.set_stream(self._outlet)
                 staged = self._download(source[start : start + CHUNK_BYTES // source.itemsize])
                 self._readers.update(inlets)
                 for target, inlet in zip(targets, inlets, strict=True):
                     inlet.wait_stream(self._outlet)
                     torch.accelerator.set_stream(inlet)
-                    target[start : start + len(staged)].copy_(staged, non_blocking=True)
-                start += len(staged)
+                    target[start : start + staged.numel()].copy_(staged, non_blocking=True)
+                start += staged.numel()
 
     def _download(self, values: Tensor) -> Tensor:
         """The result has as many of the first values as there is room for."""
@@ -62,7 +62,7 @@ class PinnedRing:
             return values[: _BLOCK_BYTES // values.itemsize].to(CPU)
         room = self._block[self._used : self._used + values.nbytes].view(values.dtype)
         self._used += -(-room.nbytes // ALIGNMENT) * ALIGNMENT
-        return room.copy_(values[: len(room)], non_blocking=True)
+        return room.copy_(values[: room.numel()], non_blocking=True)
 
     def _advance(self) -> None:
         if self._block is not None:

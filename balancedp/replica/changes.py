@@ -89,7 +89,7 @@ class ChangeTracker:
         modules = replica.modules.__getitem__
         tables = [*map(vars, map(modules, snapshot.unscripted))]
         tables += map(buffers_of, map(modules, snapshot.unscripted))
-        self._imprint = Imprint(tables + [each for _, _, each in replica.containers])
+        self._imprint = Imprint(tables + [each for _, _, each in replica.containers], len(tables))
 
     def changes(self) -> list[Change]:
         snapshot, count, found = self._snapshot, len(self._snapshot.unscripted), []

@@ -3,7 +3,7 @@
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import compress, count, repeat, takewhile
+from itertools import accumulate, chain, takewhile
 from typing import Any
 
 CONTAINERS = frozenset({list, deque, set, dict, OrderedDict, defaultdict, Counter})
@@ -14,22 +14,33 @@ Edit = tuple[int, Any, Any, Any]  # the container's position, a key, the old and
 class Imprint:
     """An imprint remembers what some containers hold. It runs no Python for unchanged ones."""
 
-    def __init__(self, containers: Sequence[Any]) -> None:
-        self.containers = containers
-        self._views = [each.values() if isinstance(each, dict) else each for each in containers]
-        self._keys, self._before = list(map(tuple, containers)), list(map(tuple, self._views))
+    def __init__(self, containers: Sequence[Any], dicts: int = 0) -> None:
+        """The first `dicts` of them are known to be dicts."""
+        self.containers, self._dicts = containers, dicts
+        self._lengths = list(map(len, containers))
+        self._keys, self._before = list(chain.from_iterable(containers)), list(self._values())
+
+    def _values(self) -> Iterator[Any]:
+        known, others = self.containers[: self._dicts], self.containers[self._dicts :]
+        views = (each.values() if isinstance(each, dict) else each for each in others)
+        return chain.from_iterable(chain(map(dict.values, known), views))
 
     def edits(self) -> Iterator[Edit]:
         """Where there are no keys, the key is a position and the entries are all from there on."""
-        resized = map(operator.ne, map(len, self._views), map(len, self._before))
-        replaced = map(any, map(map, repeat(operator.is_not), self._views, self._before))
-        for k in list(compress(count(), map(operator.or_, resized, replaced))):
-            now, values = self.containers[k], self._before[k]
+        resized = self._lengths != list(map(len, self.containers))
+        if not (resized or any(map(operator.is_not, self._values(), self._before))):
+            return
+        starts = list(accumulate(self._lengths, initial=0))
+        for k, now in enumerate(self.containers):
+            values = self._before[starts[k] : starts[k + 1]]
+            held = now.values() if isinstance(now, dict) else now
+            if len(now) == len(values) and all(map(operator.is_, held, values)):
+                continue
             if not isinstance(now, dict):
                 start = sum(takewhile(bool, map(operator.is_, now, values)))
                 yield k, start, list(values[start:]), list(now)[start:]
                 continue
-            before = dict(zip(self._keys[k], values, strict=True))
+            before = dict(zip(self._keys[starts[k] : starts[k + 1]], values, strict=True))
             for key in before | now:
                 if (old := before.get(key, MISSING)) is not (new := now.get(key, MISSING)):
                     yield k, key, old, new

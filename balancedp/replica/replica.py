@@ -8,12 +8,13 @@ from torch import Tensor
 from balancedp._torch_compat import RNN_PARAMS, TABLES, uncompiled
 from balancedp.replica.arriving import ArrivingParams, Replacements
 from balancedp.replica.imprint import put
+from balancedp.replica.module_copies import ModuleCopies
 from balancedp.replica.rebind import PLAIN, rebind
 from balancedp.replica.snapshot import ModuleSnapshot
 
 
 class Replica:
-    """A replica is a copy of the module for one pass. Its `parameters()` are `params`."""
+    """A replica is a copy of the module that serves one pass. Its `parameters()` are `params`."""
 
     def __init__(
         self,
@@ -26,7 +27,8 @@ class Replica:
         """Unless `compiled`, what torch.compile has wrapped runs without it."""
         self.params, self.buffers = params, buffers
         builder = snapshot.builder
-        self.modules = builder.build([*params, *buffers])
+        self._copies: ModuleCopies | None = builder.build([*params, *buffers])
+        self.modules = self._copies.modules
         self.module = self.modules[0]
         replacements = Replacements(
             zip(builder.ids, (*self.modules, *params, *buffers), strict=True)
@@ -65,8 +67,13 @@ class Replica:
         return bool(self._rebound)
 
     def release(self) -> None:
+        """The replica's modules serve a later pass, unless a graph or the user still has one."""
         for attributes, name in self._rebound:
             attributes.pop(name, None)
+        copies, self._copies, self._rebound = self._copies, None, []
+        if copies is not None:
+            del self.module, self.modules, self.loss_fn, self.containers
+            self._builder.keep(copies)
 
     def _rebind_entries(self, replacements: dict[int, Any]) -> set[int]:
         """The result has the ids of the containers that cannot lead back to the replica."""

@@ -15,15 +15,13 @@ from torch import Tensor
 from balancedp._torch_compat import (
     backward_pass_id,
     give_highest_priority,
-    has_grad_hook,
-    has_post_accumulate_hook,
     profiler_label,
 )
 from balancedp.comm.bucket_sender import BucketSender
 from balancedp.comm.buckets import Bucket
 from balancedp.comm.copies import run_last
 from balancedp.comm.grad_reducer import GradReducer
-from balancedp.comm.gradients import Gradients
+from balancedp.comm.gradients import Gradients, has_own_node
 from balancedp.comm.streams import Streams
 from balancedp.comm.tensor_list import TensorList
 from balancedp.runtime.shard import Shard
@@ -99,11 +97,6 @@ def attach_params(
         for replica, shard in enumerate(shards):
             shard.incoming.send_gradients_to(partial(reductions.sender, replica))
     return [replace(shard, params=own) for shard, own in zip(shards, copies, strict=True)]
-
-
-def has_own_node(tensor: Tensor) -> bool:
-    """Backward must not visit such a parameter if no pass used it: a hook would get None."""
-    return has_grad_hook(tensor) or has_post_accumulate_hook(tensor) or not tensor.is_leaf
 
 
 def _tie(

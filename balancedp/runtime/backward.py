@@ -13,7 +13,7 @@ from torch import Tensor
 from balancedp._torch_compat import is_reentrant_checkpoint
 from balancedp.batch.graph import leaves_behind, nodes_behind
 from balancedp.batch.tree import map_tensors, tensors_in
-from balancedp.runtime.attach import has_own_node
+from balancedp.comm.gradients import has_own_node
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.delivery import backward, differentiable_loss
 from balancedp.runtime.transaction import Phase, Transaction

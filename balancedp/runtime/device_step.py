@@ -75,14 +75,19 @@ def forward_piece(
     except BaseException:
         replica.release()
         raise
+    finally:
+        shard.incoming.end_pass()
     return piece, replica
 
 
 def _await_params(incoming: IncomingParams, replica: Replica, leaves: Leaves) -> None:
-    for source in incoming.lazy.values():
-        source.begin_pass(leaves)
-    if incoming.arrivals is not None and incoming.arrivals.groups:
-        replica.wait_on_use(incoming.arrivals.wait_for)
+    incoming.begin_pass(replica.params, leaves)
+    if (arrivals := incoming.arrivals) is None:
+        return
+    if len(broadcasts := set(arrivals.groups.values())) > 1:
+        replica.wait_on_use(arrivals.wait_for)
+    elif broadcasts:
+        arrivals.wait(*broadcasts)
 
 
 @dataclass

@@ -128,6 +128,8 @@ class GraphExecutor:
             piece.value = step.detached(piece.value)
         elif replica.cyclic:
             weakref.finalize(self._boundary, replica.release)  # a checkpoint needs it in backward
+        else:
+            replica.release()
         accept()
         return piece
 

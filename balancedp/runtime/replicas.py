@@ -94,7 +94,8 @@ class ReplicaSet:
         private = bool(self._call.effects.written)
         found = self._broadcaster.send(wire, cache, indices, uses.whole, private=private)
         self.timer.staggered = self._broadcaster.staggered
-        if not can_stream(request, uses):
+        hidden = self._call.throughput.link_rate.worth_hiding(self._broadcaster.nbytes)
+        if not (hidden and can_stream(request, uses)):
             self._broadcaster.wait_for_all()
         return [
             replace(shard, params=own.tensors, incoming=own)

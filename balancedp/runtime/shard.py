@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import foreach_add_
+from balancedp._torch_compat import foreach_add_, subclasses_disabled
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.comm.broadcaster import IncomingParams
@@ -49,7 +49,8 @@ class GradAccumulator:
     def __init__(self, sources: Sequence[Tensor], needed: Sequence[bool], own: int = 0) -> None:
         """The first `own` sources are detached already, and nobody else's."""
         leaves = [*sources[:own], *map(Tensor.detach, sources[own:])]
-        self.leaves = list(map(Tensor.requires_grad_, leaves, needed))
+        with subclasses_disabled():
+            self.leaves = list(map(Tensor.requires_grad_, leaves, needed))
         self.sums: Gradients = [None] * len(sources)
         self._first, self._taken = True, list[int]()
 
@@ -70,7 +71,8 @@ class GradAccumulator:
         return [_added(grad, total) for grad, total in zip(grads, sums, strict=True)]
 
     def keep(self) -> None:
-        grads = [leaf.grad for leaf in self.leaves]
+        with subclasses_disabled():
+            grads = [leaf.grad for leaf in self.leaves]
         sums = self.sums.copy()
         for k in self._taken:
             sums[k] = None
@@ -98,8 +100,9 @@ class GradAccumulator:
 
     def discard(self) -> None:
         self._taken = []
-        for leaf in self.leaves:
-            leaf.grad = None
+        with subclasses_disabled():
+            for leaf in self.leaves:
+                leaf.grad = None
 
 
 def _added(grad: Any, total: Tensor | None) -> Tensor:

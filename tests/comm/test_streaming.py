@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from balancedp.comm import arrivals, side_streams
+from balancedp.runtime.replicas import ReplicaSet
 
 from .test_overlap import FOUR, check_steps, wide
 
@@ -208,9 +209,7 @@ def test_a_fixed_split_repeats_whichever_way_the_gradients_go(sim, route, monkey
     model = sim.wrap(net, **FOUR, loss_fn=F.mse_loss)
     for early in (True, True, False):
         if not early:
-            monkeypatch.setattr(
-                "balancedp.runtime.replicas.ReplicaSet.early_buckets", lambda *_: []
-            )
+            monkeypatch.setattr(ReplicaSet, "early_buckets", lambda *_: [])
         net.zero_grad()
         train(model, route, x, target=x)
         found.append(torch.cat([p.grad.flatten() for p in net.parameters()]))
