@@ -33,9 +33,13 @@ from torchvision.models.resnet import Bottleneck, ResNet, resnet50
 
 from balancedp import BalancedDataParallel
 from balancedp.batchnorm import pooling
-from balancedp.comm.flat_buffers import FlatBuffers
-from balancedp.comm.grad_reducer import BucketSender, GradReducer
+from balancedp.comm.broadcaster import ParamBroadcaster
+from balancedp.comm.bucket_sender import BucketSender
+from balancedp.comm.grad_reducer import GradReducer
+from balancedp.replica.buffers import DeviceBuffers
+from balancedp.replica.changes import ChangeTracker
 from balancedp.replica.replica import Replica
+from balancedp.replica.shared_state import SharedState
 from balancedp.request.builder import RequestBuilder
 from balancedp.runtime.fused import FusedPasses
 from balancedp.scheduler.scheduler import Scheduler
@@ -46,10 +50,20 @@ BARE, STOCK, SWAP, FUSED = "bare", "nn.DataParallel", "plain call", "forward_bac
 PARTS = {
     "reading the module, and planning": [(RequestBuilder, "build"), (Scheduler, "for_process")],
     "packing and unpacking parameters and buffers": [
-        (FlatBuffers, "pack"),
-        (FlatBuffers, "unpack"),
+        (ParamBroadcaster, "send"),
+        (DeviceBuffers, "of"),
+        (DeviceBuffers, "for_one_pass"),
     ],
-    "building replicas": [(Replica, "__init__"), (FusedPasses, "__init__")],
+    "filling and resetting replicas": [
+        (Replica, "__init__"),
+        (Replica, "release"),
+        (FusedPasses, "__init__"),
+    ],
+    "finding what forward has changed": [
+        (ChangeTracker, "__init__"),
+        (ChangeTracker, "changes"),
+        (SharedState, "written"),
+    ],
     "pooling BatchNorm's statistics": [
         (pooling, "_tap"),
         (pooling, "_record"),

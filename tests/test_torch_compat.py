@@ -487,3 +487,67 @@ def test_a_sampler_can_tell_when_a_loader_prefetches(workers, ahead):
     list(DataLoader(range(4), batch_sampler=batches(), num_workers=workers))
     list(batches())
     assert seen == [(True, True)] * ahead + [(True, False)] * (4 - ahead) + [(False, False)] * 4
+
+
+def test_a_tensor_without_storage_is_cast_through_the_dispatcher():
+    seen = []
+
+    class Hollow(torch.Tensor):
+        __torch_function__ = nn.Parameter.__torch_function__
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return torch.ones(3, 2, dtype=kwargs["dtype"])
+
+    weight = compat.without_storage(Hollow, torch.empty(2, 3).T, torch.device("cpu"))
+    assert (weight.shape, weight.stride()) == ((3, 2), (1, 3))
+    with torch.autocast("cpu"):
+        assert torch.mm(torch.ones(1, 3), weight).tolist() == [[3, 3]]
+    assert seen == [compat.CAST]
+    with pytest.raises(RuntimeError):
+        weight.data_ptr()
+
+
+def test_a_node_of_the_highest_priority_runs_first():
+    order = []
+    early, late = (torch.ones(1, requires_grad=True) * 2 for _ in range(2))
+    early.register_hook(lambda _: order.append("early"))
+    late.register_hook(lambda _: order.append("late"))
+    compat.give_highest_priority(early.grad_fn)
+    (early + late).backward()
+    assert order == ["early", "late"]
+
+
+def test_a_backward_pass_inside_another_has_its_own_id():
+    ids = []
+
+    def note(_):
+        ids.append(compat.backward_pass_id())
+
+    def inner(x):
+        result = x * 2
+        if result.requires_grad:
+            result.register_hook(note)
+        return result
+
+    x = torch.ones(1, requires_grad=True)
+    middle = x * 2
+    middle.register_hook(note)
+    result = checkpoint(inner, middle, use_reentrant=True)
+    result.register_hook(note)
+    result.backward()
+    assert ids[0] == ids[2] != ids[1]
+
+
+def test_the_current_streams_id():
+    device = torch.device("sim", 1)
+    with torch.Stream(device) as stream:
+        assert compat.current_stream_id(device) == stream.stream_id
+    assert compat.current_stream_id(device) != stream.stream_id
+
+
+def test_a_compiled_function_is_seen_while_it_runs_eagerly():
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.compile(lambda: compat.in_compiled_function())()
+    assert not compat.in_compiled_function()

@@ -10,7 +10,7 @@ from balancedp.comm.buckets import ALIGNMENT, BUCKET_BYTES, Bucket, Form, lay_ou
 from balancedp.comm.gradients import GRADIENT_ALIGNMENT
 from balancedp.comm.tensor_list import TensorList
 
-_MOST_BYTES = 32 << 20  # in a group, unless one tensor is larger
+_MOST_BYTES = 32 << 20  # of a group on the link, unless one tensor is larger
 _FIRST_PART, _USUAL_PART = 64, 8  # of all the bytes; a step waits for the first group, both ways
 _ALONE_BYTES = 16 << 20  # for a tensor that is packed as it leaves, or has to be cast anyway
 
@@ -77,7 +77,7 @@ def _runs(
     order: Sequence[int], forms: Sequence[Form], wire: Wire, small: set[int]
 ) -> Iterator[list[int]]:
     """The runs double in size, so that the first arrives soon and there are few of them."""
-    sizes = {k: 0 if k in small else _bytes([k], forms) for k in order}
+    sizes = {k: (k not in small) * _bytes([k], forms) // (1 + (k in wire.narrow)) for k in order}
     total = sum(sizes.values())
     limit, most = (
         min(_MOST_BYTES, max(wire.least_bytes, total // part))
@@ -113,9 +113,9 @@ def _gradients(members: Sequence[int], params: TensorList, wire: Wire) -> list[B
     kinds: dict[tuple[bool, bool], list[int]] = {}
     for k in members:
         kinds.setdefault((k in wire.by_rows, k in wire.narrow), []).append(k)
-    for (by_rows, _), own in kinds.items():
-        alone = 0 if by_rows else _ALONE_BYTES
-        for each in lay_out(tuple(forms[k] for k in own), _MOST_BYTES, GRADIENT_ALIGNMENT, alone):
+    for (by_rows, narrow), own in kinds.items():
+        alone, most = 0 if by_rows else _ALONE_BYTES, _MOST_BYTES * (1 + narrow)
+        for each in lay_out(tuple(forms[k] for k in own), most, GRADIENT_ALIGNMENT, alone):
             if each.slots or each.alone[1] is not None:
                 found.append(replace(each, members=[own[k] for k in each.members]))
     return sorted(found, key=lambda each: members.index(each.members[-1]))

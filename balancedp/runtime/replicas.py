@@ -119,7 +119,7 @@ class ReplicaSet:
                     self._request.caller,
                     self._stop,
                     in_turn=in_turn,
-                    meanwhile=self._broadcaster.stream,
+                    meanwhile=self._meanwhile,
                 )
         finally:
             self._broadcaster.finish()
@@ -179,6 +179,10 @@ class ReplicaSet:
         room = room_for_early_gradients(request, schedule.plan, schedule.budgets[0], rate, saved)
         rooms = {request.settings.first_device: room}
         return early_buckets(groups, rooms, wire.by_rows, without) if room > 0 else []
+
+    def _meanwhile(self) -> None:
+        self._broadcaster.stream()
+        self._call.throughput.catch_up(wait=False)
 
     def _choose_wire(self) -> Wire:
         call, rate = self._call, self._call.throughput.link_rate

@@ -41,7 +41,8 @@ class ThroughputTracker:
     def sizes(
         self, kind: Hashable, serving: Sizes, total: int, granularity: Granularity, scale: float
     ) -> Sizes:
-        self._catch_up()
+        if not self.balancer(kind, serving).settled:
+            self.catch_up()
         found = self.balancer(kind, serving).sizes(total, granularity, scale)
         by_index = dict(zip(serving, found, strict=True))
         return tuple(by_index.get(k, 0) for k in range(len(self._guess)))
@@ -49,12 +50,15 @@ class ThroughputTracker:
     def expect(self, kind: Hashable, serving: Sizes, timer: StepTimer) -> None:
         self._pending.append((self.balancer(kind, serving), serving, timer))
 
-    def _catch_up(self) -> None:
-        """This waits for a step only if its timing may change the sizes, or too many are unread."""
+    def catch_up(self, *, wait: bool = True) -> None:
+        """This waits for a step only if its timing may change the sizes, or too many are unread.
+
+        Once the sizes have settled, it runs while the devices compute and not before they start.
+        """
         overdue = len(self._pending) - 1 if len(self._pending) >= _BACKLOG else 0
         while self._pending:
             balancer, serving, timer = self._pending[0]
-            if overdue <= 0 and balancer.settled and not timer.ready():
+            if overdue <= 0 and (balancer.settled or not wait) and not timer.ready():
                 return
             overdue -= 1
             self._pending.popleft()

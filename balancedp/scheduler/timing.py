@@ -1,5 +1,6 @@
 """This module times one step, without making the host wait."""
 
+import time
 from collections.abc import Sequence
 
 import torch
@@ -49,12 +50,14 @@ class StepTimer:
         self.host: dict[int, tuple[float, float]] = {}  # each worker's wall and CPU seconds
         self.staggered = False  # the first device began while the others awaited their parameters
         self._scatter_begun = self._backward_begun = False
+        self._launching = 0.0  # the host's seconds in backward
 
     def begin_scatter(self) -> None:
         """The outputs' gradients are about to go out, which is part of the step's cost."""
         if not self._scatter_begun:
             self._scatter_begun = True
             self.backward.whole.start()
+            self._launching = -time.perf_counter()
 
     def begin_backward(self) -> None:
         if not self._backward_begun:
@@ -63,6 +66,8 @@ class StepTimer:
                 timer.start()
 
     def end_backward(self) -> None:
+        if self._launching < 0:
+            self._launching += time.perf_counter()
         for timer in self.backward.busy.values():
             timer.stop()
 
@@ -79,6 +84,7 @@ class StepTimer:
         # Threads that take turns at the interpreter use one core between them, all the time.
         cores = sum(cpu for _, cpu in self.host.values()) / max(whole[0], 1e-9)
         starved = all(wall > 0.8 * busy[0][k] for k, (wall, _) in self.host.items())
+        starved &= len(passes) == 1 or self._launching > 0.8 * whole[1]
         before, stalls, tails = (
             [timers[k].seconds() if k in timers else 0.0 for k in indices]
             for timers in (self.leads if self.staggered else self.links, self.stalls, self.tails)

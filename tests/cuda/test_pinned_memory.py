@@ -53,9 +53,12 @@ def test_a_slow_link_pins_one_ring_and_never_blocks_the_host(sim, host, route):
     simgpu.configure(1, link_bytes_per_s=1e7)
     before = host_syncs()
     if route == "weights":
-        broadcast = side_streams.Broadcast(sim.device(0))
-        [copies, _] = broadcast.send(tensors, [sim.device(1), sim.device(2)], {})
-        broadcast.finish()
+        queue, devices = side_streams.BroadcastQueue(), list(map(sim.device, range(3)))
+        broadcast = queue.add(side_streams.Broadcast(devices[0], tensors, devices[1:]))
+        copies = broadcast.copies[devices[1]]
+        queue.make_ready()
+        queue.start()
+        queue.finish()
     else:
         sent = [side_streams.AsyncCopy(tensor, sim.device(1)) for tensor in tensors]
         copies = [each.receive() for each in sent]

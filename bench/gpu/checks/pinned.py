@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from balancedp.comm.side_streams import AsyncCopy, Broadcast
+from balancedp.comm.side_streams import AsyncCopy, Broadcast, BroadcastQueue
 from gpu.checks.backends import Backend
 from gpu.figures import Recorder
 
@@ -23,9 +23,11 @@ Route = Callable[[Sequence[Tensor], torch.device], list[Tensor]]
 
 def _as_weights(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     # Without its index the source counts as another device, and no card is its own peer.
-    broadcast = Broadcast(torch.device(device.type))
-    (copies,) = broadcast.send(tensors, [device], {})
-    broadcast.finish()
+    queue = BroadcastQueue()
+    copies = queue.add(Broadcast(torch.device(device.type), tensors, [device])).copies[device]
+    queue.make_ready()
+    queue.start()
+    queue.finish()
     return copies
 
 
