@@ -1,10 +1,11 @@
 """This script checks the step times that `balancedp profile` predicts, on simulated rigs.
 
-    python bench/prediction.py [--plot docs/images/profile.png]
+    python bench/prediction.py [--plot docs/images/profile.png] [--full-scale]
 
 For each rig it runs the command's own procedure, and compares the predicted time of each step
 with the one measured afterwards on the wall clock. The simulator's clock repeats, but the host's
-own time counts too, so use a quiet machine. The exit status is 1 if an error exceeds 5%.
+own time counts too, so use a quiet machine. With --full-scale it profiles real models at real
+sizes, under autocast, in place of a tiny one. The exit status is 1 if an error exceeds 5%.
 """
 
 import contextlib
@@ -30,6 +31,12 @@ MOST_ERROR = 0.05
 # takes 1 to 2% of a balanced step, and a card of 24 GB cannot hold the whole batch.
 LINK_SCALE, GB = 3e-3, 0.6e6
 PLOTTED = "four"
+FULL_SCALE = (
+    ("resnet50", "4090+3090"),
+    ("gpt2", "4090+3090"),
+    ("gpt2", "3090+5090"),
+    ("vit", "four"),
+)
 
 
 def loss_fn(output: Tensor, target: Tensor) -> Tensor:

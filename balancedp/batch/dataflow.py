@@ -10,7 +10,14 @@ from torch import Tensor
 
 from balancedp._torch_compat import has_storage
 from balancedp.batch.mixing import read_of
-from balancedp.batch.ops import ALONG_A_DIMENSION, ARITHMETIC, dimensions, identify, pairs_rows
+from balancedp.batch.ops import (
+    ALONG_A_DIMENSION,
+    ARITHMETIC,
+    REARRANGING,
+    dimensions,
+    identify,
+    pairs_rows,
+)
 from balancedp.batch.tracing import ScalarOp, ScalarTracer
 
 SAMPLES, PARAMS, DRAWS = "samples", "params", "draws"
@@ -29,6 +36,7 @@ class DataflowTracer(ScalarTracer):
         # over a tensor has none.
         self.suspects: list[tuple[str, tuple[int, ...]]] = []
         self.reads: set[str] = set()
+        self.rearranges = False  # the samples, or something made of them
         self.reuses = False  # a loss took a scalar that the module had made
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Sources]()
         self._recorded: dict[int, Sources] = {}  # by a record's id, as of that moment
@@ -61,6 +69,7 @@ class DataflowTracer(ScalarTracer):
         if getattr(func, "__name__", "").startswith(("rand", "bernoulli", "uniform")):
             found |= {DRAWS}
         result = super()._run(func, args, kwargs)
+        self.rearranges |= op in REARRANGING and SAMPLES in found
         self.reads.update(filter(None, [read_of(op, result)]))
         if (
             kwargs.get("label_smoothing")

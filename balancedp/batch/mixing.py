@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -42,6 +43,8 @@ class MixingWatch(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
+        if torch.compiler.is_compiling():
+            return result
         if type(result) is Tensor and is_uneventful(getattr(func, "__name__", "")):
             return result
         if may_mix(op := identify(func)[0], args, kwargs or {}):

@@ -40,9 +40,9 @@ Indices = Mapping[int, tuple[int, Tensor]]  # for each embedding, a leaf's posit
 class LinkTimers(Protocol):
     """These timers are by device index."""
 
-    links: Mapping[int, Timer]  # for copies that hold up the first device too
-    leads: Mapping[int, Timer]  # from the step's start until the device's own
-    stalls: Mapping[int, Timer]  # while it waits for a group
+    links: dict[int, Timer]  # for copies that hold up the first device too
+    leads: dict[int, Timer]  # from the step's start until the device's own
+    stalls: dict[int, Timer]  # while it waits for a group
 
 
 @dataclass

@@ -212,10 +212,11 @@ def _across(tensor: Tensor, target: torch.device, inlet: torch.Stream) -> Tensor
 
 def time_departures(timer: Timer, device: torch.device) -> None:
     """`timer` runs from the end of the device's work so far until its async copies have left."""
-    outlet = _side(device, "out")
-    timer.start()
-    outlet.wait_stream(current_stream(device))
-    timer.stop(outlet)
+    marks = _side(device, "marks")  # both of a timer's events must be of one stream's context
+    marks.wait_stream(current_stream(device))
+    timer.start(marks)
+    marks.wait_stream(_side(device, "out"))
+    timer.stop(marks)
 
 
 @contextlib.contextmanager

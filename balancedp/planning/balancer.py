@@ -10,7 +10,6 @@ from balancedp.planning.history import History, Timing
 from balancedp.planning.plan import Granularity, Sizes
 
 _LEAST_GAIN = 0.015  # of a step: each new shape costs autotuning, compilation and allocation
-_FIRST_GAIN = 0.005  # to correct the first measured split, which may stay for the whole run
 _TEAM_GAIN = 0.04  # of a step, to change which devices take part
 _SETTLED = 5  # measured steps after which a fit is trusted
 _FIRST_TRIAL, _USUAL_TRIAL = 8, 64  # steps between trials of other devices, at first and later
@@ -41,7 +40,7 @@ class Balancer:
         self._granularity = Granularity()
         self._use_all = True  # until measured, no member of the team is left out
         self._warm_up = _WarmUp()
-        self._strays = self._moves = 0
+        self._strays = 0
         self.typical_total, self._largest_work = 0, 0.0
         self._since_trial, self._trial_gap = 0, _FIRST_TRIAL
         self.steps = 0
@@ -125,8 +124,6 @@ class Balancer:
         if self._keep_all:  # ranks are often equal, and a few steps can understate the noise
             doubt = max(history.noise, 0.5 / len(history)) / len(history) ** 0.5
         goal = spent * (1 - _LEAST_GAIN) / (1 + doubt * (2 if len(history) < 8 else 4))
-        if self._moves == 1 and len(history) < 8 and not self._keep_all:
-            goal = spent * (1 - _FIRST_GAIN) / (1 + doubt)
         if self._use_all and len(history) >= 2:
             self._use_all = False
             self._splits = {(total, self._granularity): now}
@@ -141,7 +138,7 @@ class Balancer:
             return
         best = costs.split(self.team, total, self._granularity, use_all=self._keep_all)
         if costs.step_time(best, scale) < goal:
-            self._former, self._moves = (self._costs, total, now), self._moves + 1
+            self._former = self._costs, total, now
             self._costs, self._splits = costs, {(total, self._granularity): best}
             self._use_all = False
 

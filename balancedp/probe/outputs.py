@@ -144,7 +144,8 @@ class OutputProbe:
         elif inference.rows_may_mix and not has_scalars(inference.rules):
             equal = self._why_gated_rows_differ(first, second, tolerance)
         outputs, mixing = inference.rules, _mixing([trial.tracer for trial in trials])
-        seen = Observation(outputs, {}, 1, has_scalars(outputs), equal=equal, mixing=mixing)
+        suspect = inference.rows_may_mix or union.trial.tracer.rearranges
+        seen = Observation(outputs, {}, 1, has_scalars(outputs), None, equal, mixing, suspect)
         if not self._with_loss:
             return seen, None
         try:

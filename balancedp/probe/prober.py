@@ -171,8 +171,8 @@ class Prober:
         options = [ladder[0], *([[least]] if ladder[0][0] > least else [])]
 
         def run(counts: list[int]) -> _Job[Footprint]:
-            options = {"counts": counts, "loss_inside": loss_inside, "uses": self._known.uses}
-            return partial(measure, self._request, **options)
+            request, uses = self._request, self._known.uses
+            return partial(measure, request, counts=counts, loss_inside=loss_inside, uses=uses)
 
         seen = self._first_that_fits([run(counts) for counts in options])
         footprint = seen if isinstance(seen, Footprint) else None

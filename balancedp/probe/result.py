@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from balancedp.batch.formula import ANYTHING, Formula, Scaling
 from balancedp.batch.infer import merge
-from balancedp.batch.mixing import ANY_READ
 from balancedp.batch.rules import Join, Rule, Rules, output_name
 from balancedp.batch.tree import Path
 from balancedp.probe.advice import fails_on_a_few, unchecked, unknown_coefficient
@@ -28,6 +27,7 @@ class Observation:
     gather: str | None = None  # why loss_fn must not run on pieces
     equal: str | None = None  # why the shards must be equal
     mixing: frozenset[str] = frozenset()  # the module's ops that could have mixed samples
+    suspect: bool = False  # one of them ran along the batch, so other values may show more
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class ProbeResult:
     gather: str | None = None  # why loss_fn must not run on pieces
     equal: str | None = None  # why the shards must be equal
     mixing: frozenset[str] = frozenset()  # the module's ops that probes have judged
+    suspect: bool = False  # one of them ran along the batch
     eager: bool = False  # the compiler hides how the scalars are made
     alone_until: int = 0  # the call up to which the first device has no room for a split
     calls: int = 0
@@ -54,7 +55,7 @@ class ProbeResult:
         if self.units < min(units, FULL_PROBE):
             return True
         joins = {rule.join for rule in (*self.outputs.values(), *self.losses.values())}
-        suspect = self.equal is None and not all(op.startswith(ANY_READ) for op in self.mixing)
+        suspect = self.suspect and self.equal is None
         if self.failure is None and joins <= {Join.ALONG, Join.ITEMS} and not suspect:
             return False
         call = self.calls + 1
@@ -75,6 +76,7 @@ class ProbeResult:
             gather=self.gather or seen.gather,
             equal=self.equal or seen.equal,
             mixing=self.mixing | seen.mixing,
+            suspect=self.suspect or seen.suspect,
         )
 
     def with_those_of(self, other: "ProbeResult") -> "ProbeResult":
@@ -91,6 +93,7 @@ class ProbeResult:
             gather,
             other.equal,
             other.mixing,
+            other.suspect,
         )
         return replace(self.after(seen, other.units), probes=self.probes, eager=eager)
 

@@ -18,9 +18,9 @@ class Imprint:
         """The first `dicts` of them are known to be dicts."""
         self.containers, self._dicts = containers, dicts
         self._lengths = list(map(len, containers))
-        self._keys, self._before = list(chain.from_iterable(containers)), list(self._values())
+        self._keys, self._before = list(chain.from_iterable(containers)), list(self._entries())
 
-    def _values(self) -> Iterator[Any]:
+    def _entries(self) -> Iterator[Any]:
         known, others = self.containers[: self._dicts], self.containers[self._dicts :]
         views = (each.values() if isinstance(each, dict) else each for each in others)
         return chain.from_iterable(chain(map(dict.values, known), views))
@@ -28,7 +28,7 @@ class Imprint:
     def edits(self) -> Iterator[Edit]:
         """Where there are no keys, the key is a position and the entries are all from there on."""
         resized = self._lengths != list(map(len, self.containers))
-        if not (resized or any(map(operator.is_not, self._values(), self._before))):
+        if not (resized or any(map(operator.is_not, self._entries(), self._before))):
             return
         starts = list(accumulate(self._lengths, initial=0))
         for k, now in enumerate(self.containers):

@@ -60,8 +60,9 @@ class _Reductions:
             timer.end_backward()
         with profiler_label("balancedp::reduce"), self.streams.entered():
             for k, sender, own in zip(self.devices, reducer.senders, replicas, strict=True):
-                sender.send_rest(own, timer and timer.tails[k])
-            totals = reducer.reduce(replicas, [1.0] * len(replicas), timer and timer.sums)
+                sender.send_rest(own, None if timer is None else timer.tails[k])
+            sums = None if timer is None else timer.sums
+            totals = reducer.reduce(replicas, [1.0] * len(replicas), sums)
         if timer is not None:
             timer.backward.whole.stop()
         self.transaction.gradients_leave()

@@ -86,7 +86,7 @@ class ReplicaSet:
             resident = one_piece or schedule.budgets[k].holds_io(sizes[k])
             shards.append(Shard(k, device, starts[k], sizes[k], [], buffers, leaves, resident))
         wire = self._wire = self._choose_wire()
-        indices = self._indices(wire, shards)
+        indices = self._lookups(wire, shards)
         for position in range(len(request.batch.leaves)):
             self._send_argument(shards, position)
         # Parameters go last, or the copies above would wait behind them and hold up their sender.
@@ -191,7 +191,7 @@ class ReplicaSet:
             return Wire(self._request.snapshot.params.nbytes)
         return choose_wire(self._request, self._schedule, call.uses, rate, call.memory.frozen_cache)
 
-    def _indices(self, wire: Wire, shards: Sequence[Shard]) -> dict[int, Indices]:
+    def _lookups(self, wire: Wire, shards: Sequence[Shard]) -> dict[int, Indices]:
         """The result has what each other device will look up, before that leaves for it."""
         leaves = {k: self._call.uses.lookups[k] for k in sorted(wire.by_rows)}
         return {

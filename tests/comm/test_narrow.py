@@ -16,15 +16,17 @@ from torch.nn import functional as F
 from torch.utils import checkpoint as checkpoints
 from torch.utils.checkpoint import checkpoint
 
+from balancedp.comm import side_streams
 from balancedp.scheduler import wire
 
 WIDTH, WORDS = 128, 2000
 
 
 @pytest.fixture(autouse=True)
-def slow_links():
+def slow_links(monkeypatch):
+    monkeypatch.setattr(side_streams, "_are_peers", lambda a, b: 2 not in (a.index, b.index))
     for index in range(4):
-        simgpu.configure(index, link_bytes_per_s=2e8, peer_access=index < 2)
+        simgpu.configure(index, link_bytes_per_s=2e8)
 
 
 def language_model(extra=lambda self, hidden: hidden, *, tied=True, ids=lambda ids: ids):

@@ -21,9 +21,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Copies between")
 
 
 @pytest.fixture(autouse=True)
-def slow_links():
+def slow_links(monkeypatch):
+    monkeypatch.setattr(side_streams, "_are_peers", lambda a, b: 2 not in (a.index, b.index))
     for index in range(4):
-        simgpu.configure(index, link_bytes_per_s=1e8, peer_access=index < 2)
+        simgpu.configure(index, link_bytes_per_s=1e8)
 
 
 def last_weight(self):

@@ -374,10 +374,10 @@ class ByHand(nn.Module):
 
 @pytest.mark.parametrize("layer", [MinMaxObserver, FakeQuantize, ByHand])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.filterwarnings("ignore:This call is split equally")  # a scale mixes the samples
 def test_observers_are_named(sim, layer):
-    with pytest.warns(UserWarning, match=r"'1\..*' from the batch"):
+    with pytest.warns(UserWarning, match=r"'1\..*' from the batch|mixes samples") as seen:
         sim.wrap(nn.Sequential(nn.Linear(6, 5), layer()))(torch.randn(16, 6))
+    assert any("from the batch" in str(each.message) for each in seen)
 
 
 def ticking(self, x):
