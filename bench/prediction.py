@@ -9,15 +9,19 @@ sizes, under autocast, in place of a tiny one. The exit status is 1 if an error 
 """
 
 import contextlib
+import gc
 import io
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from common.cards import RIGS, Card
+from common.fullscale import WORKLOADS
 from common.script import parser_for, show
 from common.simulator import simgpu
+from suite.simulation import Simulation
 from torch import Tensor, nn
 
 from balancedp.cli.profile.procedure import take_profile
@@ -65,7 +69,31 @@ def profile_of(rig: tuple[Card, ...], steps: int) -> Profile:
             memory=int(card.gigabytes * GB),
             name=f"simulated {card.name}",
         )
-    request = ProfileRequest(f"{__name__}:example", devices=tuple(range(len(rig))), steps=steps)
+    return quietly(
+        ProfileRequest(f"{__name__}:example", devices=tuple(range(len(rig))), steps=steps)
+    )
+
+
+def real_example(name: str) -> tuple[nn.Module, dict[str, object]]:
+    return WORKLOADS[name].build("sim:0")[0], WORKLOADS[name].batch(0, "cpu")
+
+
+resnet50, gpt2, vit = (partial(real_example, name) for name in ("resnet50", "gpt2", "vit"))
+
+
+def full_scale_profile(workload: str, rig: tuple[Card, ...], steps: int) -> Profile:
+    gc.collect()
+    simgpu.reset()
+    spare = rig[:1] * (DEVICES - len(rig))  # the number of simulated devices cannot change
+    Simulation(rig + spare).prepare(WORKLOADS[workload])
+    for index, card in enumerate(rig):
+        simgpu.configure(index, memory=card.gigabytes * 2**30)
+    devices = tuple(range(len(rig)))
+    model = f"{__name__}:{workload}"
+    return quietly(ProfileRequest(model, devices=devices, amp="bfloat16", steps=steps))
+
+
+def quietly(request: ProfileRequest) -> Profile:
     with contextlib.redirect_stderr(io.StringIO()):  # its progress would break up the table
         return take_profile(request)
 
@@ -74,17 +102,20 @@ def main() -> int:
     parser = parser_for(__doc__)
     parser.add_argument("--steps", type=int, default=3, help="timed steps for each figure")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the last rig's profile")
+    parser.add_argument("--full-scale", action="store_true", help="real models at real sizes")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, but is {arguments.steps}")
 
     simgpu.install(DEVICES)
     simgpu.repeatable_time(True)
-    print(f"Simulated devices, not GPUs. torch {torch.__version__}, batches of {BATCH}.")
+    print(f"Simulated devices, not GPUs. torch {torch.__version__}.")
     errors = []
-    for name, rig in RIGS.items():
-        profile = profile_of(rig, arguments.steps)
-        print(f"\n{' + '.join(card.name for card in rig)} (simulated)")
+    for workload, name in FULL_SCALE if arguments.full_scale else [("", name) for name in RIGS]:
+        rig = RIGS[name]
+        run = partial(full_scale_profile, workload) if workload else profile_of
+        profile, cards = run(rig, arguments.steps), " + ".join(card.name for card in rig)
+        print(f"\n{workload or 'The tiny model'} on {cards}, batches of {profile.batch_size}")
         print(f"{'':14}{'split':>20}{'passes':>12}{'predicted':>12}{'measured':>12}{'error':>8}")
         for each in (*profile.rivals, profile.best):
             plan = each.step.plan

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class WorkerReport:
     ran_out_of_memory: bool = False
     shrunk_budget: DeviceBudget | None = None
     host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
+    launch_seconds: float = 0.0  # on the wall clock, for its first forward pass
 
 
 def forward_piece(
@@ -151,6 +153,7 @@ class DeviceStep:
             piece = Piece(shard.device_index, shard.start + start, size, None)
             changes.absorb(self._collect(replica, tracker.changes(), piece))
 
+        began = time.perf_counter()
         try:
             piece, replica = forward_piece(
                 request, spec, shard, start, size, track, compiled=self.compiled
@@ -160,6 +163,7 @@ class DeviceStep:
         except CompiledRead:
             self.report.compiled_read = True
             raise ReplanError from None
+        self.report.launch_seconds = self.report.launch_seconds or time.perf_counter() - began
         updates = None
         if piece.start == 0:
             layers = stats.layers

@@ -48,6 +48,7 @@ class StepTimer:
         )
         self.sums = Timer(devices[0])  # of the gradients that came early
         self.host: dict[int, tuple[float, float]] = {}  # each worker's wall and CPU seconds
+        self.launch: dict[int, float] = {}  # and its wall seconds for one forward pass
         self.staggered = False  # the first device began while the others awaited their parameters
         self._scatter_begun = self._backward_begun = False
         self._launching = 0.0  # the host's seconds in backward

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from balancedp.cli.endings import CommandError
@@ -65,7 +66,8 @@ class Runner:
         assert last is not None and last.timer is not None
         timing = last.timer.timing()
         times = seconds, timing.whole, timing.link, timing.busy
-        return TimedStep(last.schedule.plan, *times, timing.staggered, timing.tail)
+        launch = max((each for k, each in last.timer.launch.items() if k), default=0.0)
+        return TimedStep(last.schedule.plan, *times, timing.staggered, timing.tail, launch)
 
     def _wait(self) -> None:
         for device in set(self._devices) - {CPU}:
@@ -163,7 +165,7 @@ def _point(steps: Sequence[TimedStep], k: int, upload: float) -> Point:
         seconds=max(1e-9, statistics.median(step.busy[k] for step in steps) + upload),
         before=min(step.link[k] for step in steps),
         after=max(0.0, min(s.whole - s.link[k] - s.busy[k] for s in steps) - upload),
-        host=max(0.0, min(step.seconds - step.whole for step in steps)),
+        host=max(0.0, statistics.median_low(step.seconds - step.whole for step in steps)),
         staggered=steps[-1].staggered,
     )
 
@@ -195,7 +197,8 @@ def measure_first_device(
     runner = Runner(workload, devices, sizes)
     runner.step(workload.size)
     taken = _repeat(runner, workload.size, steps)
-    return FirstDeviceCosts(min(s.link[0] for s in taken), min(s.tail[0] for s in taken) / others)
+    packing, sums, launch = np.median([(s.link[0], s.tail[0], s.launch) for s in taken], axis=0)
+    return FirstDeviceCosts(packing, sums / others, launch / (others + 1))
 
 
 def _quickest(work: Callable[[], object], source: torch.device, target: torch.device) -> float:

@@ -11,6 +11,7 @@ from balancedp.planning.costs import Costs, Team, team_of
 from balancedp.planning.plan import Granularity, Sizes, equal_split, proportional_split
 
 _ROUNDS = 6  # of moving the solver's lines onto the curves
+_FORWARD = 1 / 3  # of a pass
 _TEAM_GAIN = 0.02  # of a step; for less, one device alone is the simpler advice
 
 
@@ -113,6 +114,10 @@ class Forecast:
         starts = start_times({k: m.before(near[k]) for k, m in models.items()}, first is not None)
         for k, model in models.items():
             own, after = model.seconds(near[k]), model.after(near[k])
+            if first is not None and len(team) > 1:
+                # A device waits for kernels where the host is slower than its forward pass.
+                own += max(0.0, first.launch * len(team) - own * _FORWARD)
+                starts[k] = max(starts[k], first.packing)
             if first is None:
                 sync_overhead[k] = after
             elif k == 0 and len(team) > 1:

@@ -19,6 +19,7 @@ class TimedStep:
     busy: tuple[float, ...]  # computing
     staggered: bool = False  # each device began after its own `link`
     tail: tuple[float, ...] = ()  # sending the last gradients or, on the first device, summing
+    launch: float = 0.0  # the host's time for a forward pass of the other devices
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,14 @@ class Point:
 
 @dataclass(frozen=True)
 class FirstDeviceCosts:
-    """These costs are the first device's work for the others.
+    """These costs are the first device's work for the others, and the host's for all.
 
     No step of one device shows them on its own.
     """
 
     packing: float  # the parameters, before it can begin
     term: float  # adding one more device's gradients
+    launch: float = 0.0  # the host's time for each device's forward pass, when all run at once
 
 
 @dataclass(frozen=True)
