@@ -253,3 +253,25 @@ def test_the_race_checker_would_see_a_replica_that_did_not_wait(sim, monkeypatch
     sim.wrap(wide(), loss_fn=F.mse_loss).forward_backward(rand(64, 96), target=rand(64, 96))
     assert simgpu.races()
     simgpu.reset()
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = wide()
+
+    def forward(self, output, target):
+        return F.mse_loss(self.net(output), target)
+
+
+@both_routes
+def test_groups_that_another_device_owns(sim, route):
+    (net, twin), (critic, bare) = twins(wide()), twins(Critic())
+    model = sim.wrap(net, (0, 1, 2), (2, 1, 1), loss_fn=critic)
+    critic.to(sim.device(2))
+    check_steps(model, twin, route, bare)
+    assert all(p.grad.device == sim.device(2) for p in critic.parameters())
+    critic.zero_grad(), bare.zero_grad()
+    train(model, route, x := rand(64, 96), target=x)
+    bare(twin(x), x).backward()
+    same_gradients(critic, bare)
