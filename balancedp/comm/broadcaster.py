@@ -21,20 +21,19 @@ from balancedp.comm.lazy_weight import (
     GradientSink,
     LazyWeight,
     Reads,
-    Rows,
     WeightSource,
-    rows_of,
     share_a_node,
 )
 from balancedp.comm.link_rate import LinkRate
 from balancedp.comm.param_groups import ParamGroup, Wire, bucket_bytes, group_params
+from balancedp.comm.rows import Indices, Rows, rows_of
 from balancedp.comm.side_streams import AsyncCopy, Broadcast, BroadcastQueue
 from balancedp.comm.tensor_list import TensorList
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.events import current_stream
 from balancedp.hardware.timer import Timer
 
-Indices = Mapping[int, tuple[int, Tensor]]  # for each embedding, a leaf's position and its values
+Lookups = Mapping[int, tuple[int, Tensor]]  # for each embedding, a leaf's position and its values
 
 
 class LinkTimers(Protocol):
@@ -53,12 +52,14 @@ class IncomingParams:
     arrivals: Arrivals | None = None
     lazy: dict[int, WeightSource] = field(default_factory=dict)
     shared: list[list[int]] = field(default_factory=list)  # casts that may have one node
+    _lookups: dict[int, Indices] = field(default_factory=dict)  # by argument, during a pass
 
     def begin_pass(self, params: Sequence[Any], leaves: Sequence[Any]) -> None:
+        arguments = {source.argument for source in self.lazy.values() if source.rows is not None}
+        self._lookups = {k: Indices(leaves[k]) for k in arguments}
         for source in self.lazy.values():
             source.reads = Reads(source.reads.position, source.reads.sink)
-            if source.rows is not None:
-                source.indices = leaves[source.argument], version_of(leaves[source.argument])
+            source.indices = self._lookups.get(source.argument)
         for positions in self.shared if torch.is_grad_enabled() else ():
             share_a_node([params[k] for k in positions])
 
@@ -66,6 +67,8 @@ class IncomingParams:
         """A cast that was never read would keep its weight alive, through the graph."""
         for source in self.lazy.values():
             source.first_cast = None
+        while self._lookups:
+            self._lookups.popitem()[1].close()
 
     def send_gradients_to(self, sink: Callable[[], GradientSink | None]) -> None:
         for source in self.lazy.values():
@@ -108,7 +111,7 @@ class ParamBroadcaster:
         self,
         wire: Wire,
         frozen_cache: FrozenParamCache,
-        indices: Mapping[int, Indices],
+        indices: Mapping[int, Lookups],
         missed: set[int],
         *,
         private: bool,
@@ -214,7 +217,7 @@ class ParamBroadcaster:
             timer.stop()
         return copies
 
-    def _send_rows(self, device_index: int, indices: Indices) -> None:
+    def _send_rows(self, device_index: int, indices: Lookups) -> None:
         device = self._devices[device_index]
         for position, (argument, values) in indices.items():
             weight, source = self._params[position], self._lazy(device_index, position)

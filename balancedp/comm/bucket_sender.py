@@ -10,7 +10,7 @@ from torch import Tensor
 from balancedp._torch_compat import subclasses_disabled
 from balancedp.comm.buckets import Bucket, is_dense
 from balancedp.comm.gradients import Gradients, are_plain
-from balancedp.comm.lazy_weight import dense_gradient
+from balancedp.comm.rows import dense_gradient
 from balancedp.comm.side_streams import AsyncCopy, time_departures
 from balancedp.hardware.timer import Timer
 

@@ -4,6 +4,7 @@ Autocast's ops take the cast, and an embedding takes the rows. Any other use fet
 itself, so a wrong guess costs time and nothing else.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -18,13 +19,13 @@ from balancedp._torch_compat import (
     give_highest_priority,
     in_backward,
     is_intercepted,
-    storage_id,
     subclasses_disabled,
     untracked,
     version_of,
     without_storage,
 )
 from balancedp.comm.copies import send
+from balancedp.comm.rows import Indices, Rows, dense_gradient
 
 # Autocast casts every floating argument of these.
 _CASTING = frozenset(
@@ -32,11 +33,12 @@ _CASTING = frozenset(
     + [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d]
     + [getattr(owner, name) for owner in (torch, Tensor) for name in ("addmm", "matmul", "mm")]
 )
-# These need the weight's memory, and no operation shows that.
+# These need the weight's memory, or make a tensor that may outlive the pass.
 _RAW = frozenset(
     {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "tolist", "numpy", "record_stream"}
-    | {"__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "__dlpack__", "__array__"}
+    | {"detach", "__reduce_ex__", "__repr__", "__format__", "__dlpack__", "__array__"}
 )
+_NO_MEMORY = re.compile("data is not allocated|data pointer|storage", re.IGNORECASE)
 # These want to see the weight's gradient.
 _WATCHING = frozenset(
     {"grad", "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
@@ -79,14 +81,6 @@ class Cast(NamedTuple):
             return self.flat.as_strided(*self.slot) if self.slot else self.flat.data
 
 
-class Rows(NamedTuple):
-    """These are the rows of an embedding that one shard looks up. They may be on their way."""
-
-    values: Tensor
-    places: Tensor  # of each index, among the values
-    wait: Callable[[], None]
-
-
 @dataclass(slots=True)
 class WeightSource:
     """A source has what one device holds of one weight."""
@@ -101,14 +95,10 @@ class WeightSource:
     argument: int = -1  # the leaf of the batch that has the rows' indices
     whole: Tensor | None = None
     first_cast: Tensor | None = None  # in the graph, for this pass's first read
-    indices: tuple[Tensor, int] | None = None  # of this pass, with their version
+    indices: Indices | None = None  # of this pass
 
     def has_rows_for(self, indices: Tensor) -> bool:
-        if self.indices is None or self.whole is not None or type(indices) is not Tensor:
-            return False
-        known, version = self.indices
-        same = storage_id(indices) == storage_id(known) and indices.dtype == known.dtype
-        return same and version_of(known) == version
+        return self.indices is not None and self.whole is None and self.indices.cover(indices)
 
     def has_cast(self, dtype: torch.dtype | None) -> bool:
         return self.cast is not None and self.whole is None and self.cast.flat.dtype == dtype
@@ -116,7 +106,7 @@ class WeightSource:
     def fetch(self) -> Tensor:
         self.reads.other = True
         if self.whole is None:
-            if version_of(self.original) != self.version:
+            if in_backward() and version_of(self.original) != self.version:
                 raise RuntimeError(
                     f"a parameter of shape {tuple(self.original.shape)} was changed in place "
                     "after the call that needs it. Step the optimizer after backward."
@@ -146,6 +136,9 @@ class LazyWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         self.weight_source.whole, self.weight_source.reads.other = value.detach(), True
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.weight_source.fetch().clone().requires_grad_(self.requires_grad)
 
     @classmethod
     @compiled_only_inline
@@ -185,6 +178,11 @@ class LazyWeight(Tensor):
             return func(source.cast.alias(), **kwargs)
         args, kwargs = _replace(lambda weight: weight.weight_source.fetch(), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def lacked_memory(error: Exception) -> bool:
+    """This is true if compiled code, such as an extension's kernel, may have met a lazy weight."""
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
 
 
 def _replace(convert: Callable[[LazyWeight], Any], value: Any) -> Any:
@@ -297,23 +295,3 @@ class _Lookup(torch.autograd.Function):
         if sink and sink.take_rows(ctx.reads.position, grad, indices, ctx.padding):
             return (None,) * 5
         return dense_gradient(grad, indices, ctx.count, ctx.padding), *(None,) * 4
-
-
-def rows_of(weight: Tensor, indices: Tensor) -> list[Tensor]:
-    """The result has the weight's rows at `indices`, and a table of each index's place among them.
-
-    Any other index leads to a row of NaN, so a write through `.data` cannot give a stale row.
-    """
-    wanted = indices.flatten().clamp(0, len(weight) - 1)  # forward may never look up the others
-    rows = weight.new_empty(len(wanted) + 1, weight.shape[1])
-    torch.index_select(weight.detach(), 0, wanted, out=rows[:-1])
-    rows[-1].fill_(torch.nan)
-    places = torch.full((len(weight),), len(wanted), dtype=torch.int32, device=weight.device)
-    order = torch.arange(len(wanted), dtype=torch.int32, device=weight.device)
-    return [rows, places.index_put_((wanted,), order)]
-
-
-def dense_gradient(rows: Tensor, indices: Tensor, count: int, padding: int) -> Tensor:
-    """The result is the gradient of an embedding of `count` rows, as autograd computes it."""
-    dense: Tensor = torch.ops.aten.embedding_dense_backward(rows, indices, count, padding, False)
-    return dense

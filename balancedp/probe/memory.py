@@ -114,7 +114,7 @@ def _trace(
     try:
         with sandbox.watched(still=False), tracker, contextlib.ExitStack() as stack:
             given = map_tensors(leaves, Tensor.clone)
-            stack.enter_context(UseTracker(uses, replica.params, given, sandbox.device))
+            used = stack.enter_context(UseTracker(uses, replica.params, given, sandbox.device))
             with request.caller.autocast(), norms:
                 value, target = request.forward(replica.module, given)
                 del given
@@ -124,6 +124,7 @@ def _trace(
             results = tensors_in(value, result=True)
             returned = sum(tensor.numel() * tensor.itemsize for tensor in results)
             roots = [tensor for tensor in results if tensor.requires_grad]
+            used.note_graph(roots)
             own = {id(tensor) for tensor in (*replica.params, *tensors_in(leaves))}
             # A tensor that the pass made, such as peft's embeddings, is nobody else's either.
             external = any(

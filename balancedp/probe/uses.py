@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import CAST, DispatchMode, in_compiled_function, storage_id, version_of
+from balancedp._torch_compat import (
+    CAST,
+    DispatchMode,
+    in_compiled_function,
+    leaf_of,
+    schema_of,
+    storage_id,
+)
+from balancedp.batch.graph import nodes_behind
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in
 from balancedp.comm.param_uses import ParamUses
@@ -31,7 +39,7 @@ class UseTracker(DispatchMode):
             self._sharing.setdefault(storage_id(param), []).append(k)
         self._sharing.pop(0, None)
         self._leaves = {
-            storage_id(leaf): (k, leaf, version_of(leaf))
+            storage_id(leaf): (k, leaf)
             for k, leaf in enumerate(leaves)
             if type(leaf) is Tensor and leaf.dtype in (torch.int32, torch.int64)
         }
@@ -40,6 +48,9 @@ class UseTracker(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self._leaves and (schema := schema_of(func)) is not None and schema.is_mutable:
+            for tensor in tensors_in([args[:1], kwargs.get("out")]):
+                self._leaves.pop(storage_id(tensor), None)
         if func is not torch.ops.aten.detach.default:
             for tensor in tensors_in([args, kwargs]):
                 if sharing := self._sharing.get(storage_id(tensor)):
@@ -47,6 +58,13 @@ class UseTracker(DispatchMode):
                     for position in sharing if exact is None else [exact]:
                         self._note(position, func if exact is not None else None, args, kwargs)
         return func(*args, **kwargs)
+
+    def note_graph(self, roots: Sequence[Tensor]) -> None:
+        """A custom function may hand its inputs to a kernel, which nothing would show."""
+        for node in nodes_behind(roots):
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                leaves = (leaf_of(source) for source, _ in node.next_functions)
+                self._uses.whole.update(self._exact[id(t)] for t in leaves if id(t) in self._exact)
 
     def _note(self, position: int, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         uses = self._uses
@@ -65,5 +83,4 @@ class UseTracker(DispatchMode):
 
     def _leaf_of(self, indices: Tensor) -> int | None:
         """The result is the position of the argument that `indices` show, if it is unchanged."""
-        k, leaf, version = self._leaves.get(storage_id(indices), (None, indices, -1))
-        return k if version_of(leaf) == version else None
+        return self._leaves.get(storage_id(indices), (None,))[0]

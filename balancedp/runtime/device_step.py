@@ -17,6 +17,7 @@ from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.comm.broadcaster import IncomingParams
 from balancedp.comm.copies import send
+from balancedp.comm.lazy_weight import lacked_memory
 from balancedp.hardware.memory import is_out_of_memory, release_cache
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.arriving import CompiledRead
@@ -44,7 +45,7 @@ class WorkerReport:
     updates: BufferUpdates | None = None  # from the batch's first piece only
     changes: PieceChanges = field(default_factory=PieceChanges)
     effects: SideEffects | None = None  # that no probe had seen
-    compiled_read: bool = False  # of a parameter that was still on its way
+    compiled_read: bool = False  # of a parameter that was still on its way, or lazy
     ran_out_of_memory: bool = False
     shrunk_budget: DeviceBudget | None = None
     host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
@@ -113,6 +114,9 @@ class DeviceStep:
             try:
                 results.append(run(start, size))
             except Exception as error:
+                if self.shard.incoming.lazy and lacked_memory(error):
+                    report.compiled_read = True
+                    raise ReplanError from None
                 if not is_out_of_memory(error):
                     raise
             else:

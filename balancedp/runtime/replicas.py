@@ -18,7 +18,7 @@ from balancedp.batch.rules import Piece
 from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.batchnorm.sync import BarrierAbandonedError
-from balancedp.comm.broadcaster import Indices, ParamBroadcaster
+from balancedp.comm.broadcaster import Lookups, ParamBroadcaster
 from balancedp.comm.buckets import Bucket
 from balancedp.comm.copies import run_last, send_together
 from balancedp.comm.grad_reducer import early_buckets
@@ -191,7 +191,7 @@ class ReplicaSet:
             return Wire(self._request.snapshot.params.nbytes)
         return choose_wire(self._request, self._schedule, call.uses, rate, call.memory.frozen_cache)
 
-    def _lookups(self, wire: Wire, shards: Sequence[Shard]) -> dict[int, Indices]:
+    def _lookups(self, wire: Wire, shards: Sequence[Shard]) -> dict[int, Lookups]:
         """The result has what each other device will look up, before that leaves for it."""
         leaves = {k: self._call.uses.lookups[k] for k in sorted(wire.by_rows)}
         return {

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils import checkpoint as checkpoints
 from torch.utils.checkpoint import checkpoint
 
+from balancedp._torch_compat import subclasses_disabled
 from balancedp.comm import side_streams
 from balancedp.scheduler import wire
 
@@ -175,14 +176,44 @@ def test_any_other_use_gives_the_same_bits(sim, route, use, start):
 
 
 @both_routes
-@pytest.mark.parametrize("edit", [lambda t: t + 900, lambda t: t.add_(900), lambda t: t.flip(1)])
-def test_indices_that_forward_starts_to_change(sim, route, edit):
+@pytest.mark.parametrize(
+    ("edit", "start"),
+    [
+        (lambda t: t + 900, 2),
+        (lambda t: t.add_(900), 2),
+        (lambda t: (t.data.add_(900), t)[1], 2),
+        (lambda t: (t.view(-1).data.add_(900), t)[1], 0),
+    ],
+)
+def test_indices_that_forward_changes(sim, route, edit, start):
     on = [False]
 
     def before(step):
-        on[0] = step >= 2
+        on[0] = step >= start
 
     check_bits(sim, language_model(ids=lambda t: edit(t) if on[0] else t), route, before=before)
+
+
+@both_routes
+def test_a_kernel_that_reads_raw_memory_gets_the_whole_weight(sim, route):
+    def kernel(self, hidden):
+        with subclasses_disabled():  # as a C++ extension sees it
+            assert self.net[0].weight.data_ptr()
+        return hidden
+
+    check_bits(sim, language_model(kernel), route)
+
+
+def test_a_weight_that_a_hook_keeps_can_be_read_after_the_optimizer(sim):
+    net, kept = language_model(), {}
+    net.net[0].register_forward_hook(
+        lambda layer, *_: kept.update({layer.weight.device: layer.weight.detach()})
+    )
+    model, before = sim.wrap(net), net.net[0].weight.detach().clone()
+    with torch.autocast("sim", torch.bfloat16):
+        model.forward_backward(tokens(0))
+    torch.optim.SGD(net.parameters(), 1).step()
+    same(kept[sim.device(1)], before, 0)
 
 
 @settings(max_examples=10)
