@@ -151,6 +151,10 @@ def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
 def is_intercepted() -> bool:
     """This is true while a tracer, transform or mode needs to see each operation."""
     return (

@@ -551,3 +551,9 @@ def test_a_compiled_function_is_seen_while_it_runs_eagerly():
     with torch.compiler.set_stance("force_eager"):
         assert torch.compile(lambda: compat.in_compiled_function())()
     assert not compat.in_compiled_function()
+
+
+def test_the_innermost_function_mode():
+    with torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode() as inner:
+        assert compat.innermost_function_mode() is inner
+    assert compat.innermost_function_mode() is None

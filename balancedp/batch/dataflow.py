@@ -1,6 +1,7 @@
 """This module follows a probe's tensors, to see what each of its scalars depends on."""
 
 import contextlib
+import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -37,6 +38,7 @@ class DataflowTracer(ScalarTracer):
         self.suspects: list[tuple[str, tuple[int, ...]]] = []
         self.reads: set[str] = set()
         self.rearranges = False  # the samples, or something made of them
+        self.eventful: set[int] = set()  # the ids of the modules in which something was noted
         self.reuses = False  # a loss took a scalar that the module had made
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Sources]()
         self._recorded: dict[int, Sources] = {}  # by a record's id, as of that moment
@@ -78,6 +80,8 @@ class DataflowTracer(ScalarTracer):
         ):
             found |= {UNCOUNTED}
         made = *self.records[records:], *self.columns[columns:]
+        if made or len(self.mixing) > mixing:
+            self.eventful.update(_running_modules())
         self._recorded.update({id(record): found for record in made})
         if op in ALONG_A_DIMENSION and SAMPLES in found and (dims := dimensions(op, args, kwargs)):
             found |= {len(self.suspects)}
@@ -107,6 +111,13 @@ class DataflowTracer(ScalarTracer):
         if not (used or self.reuses):
             del self.records[:records], self.columns[:columns], self.mixing[:mixing]
             self._ids, self._indexed = set(), 0
+
+
+def _running_modules() -> Iterator[int]:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            yield from [id(owner)] * isinstance(owner, torch.nn.Module)
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

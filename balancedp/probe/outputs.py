@@ -146,6 +146,9 @@ class OutputProbe:
         outputs, mixing = inference.rules, _mixing([trial.tracer for trial in trials])
         suspect = inference.rows_may_mix or union.trial.tracer.rearranges
         seen = Observation(outputs, {}, 1, has_scalars(outputs), None, equal, mixing, suspect)
+        layers = ((run.trial.tracer, enumerate(run.replica.modules)) for run in runs)
+        eventful = {k for tracer, own in layers for k, each in own if id(each) in tracer.eventful}
+        seen = replace(seen, eventful=frozenset(eventful))
         if not self._with_loss:
             return seen, None
         try:

@@ -28,6 +28,7 @@ class Observation:
     equal: str | None = None  # why the shards must be equal
     mixing: frozenset[str] = frozenset()  # the module's ops that could have mixed samples
     suspect: bool = False  # one of them ran along the batch, so other values may show more
+    eventful: frozenset[int] = frozenset()  # the modules with such an op or a scalar, by position
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class ProbeResult:
     equal: str | None = None  # why the shards must be equal
     mixing: frozenset[str] = frozenset()  # the module's ops that probes have judged
     suspect: bool = False  # one of them ran along the batch
+    eventful: frozenset[int] = frozenset()  # the modules with such an op or a scalar, by position
     eager: bool = False  # the compiler hides how the scalars are made
     alone_until: int = 0  # the call up to which the first device has no room for a split
     calls: int = 0
@@ -77,6 +79,7 @@ class ProbeResult:
             equal=self.equal or seen.equal,
             mixing=self.mixing | seen.mixing,
             suspect=self.suspect or seen.suspect,
+            eventful=self.eventful | seen.eventful,
         )
 
     def with_those_of(self, other: "ProbeResult") -> "ProbeResult":
@@ -94,6 +97,7 @@ class ProbeResult:
             other.equal,
             other.mixing,
             other.suspect,
+            other.eventful,
         )
         return replace(self.after(seen, other.units), probes=self.probes, eager=eager)
 
@@ -120,7 +124,7 @@ class ProbeResult:
     def spec(self, goal: Goal) -> OutputSpec:
         inside = goal is Goal.LOSS and self.why_gathered() is None
         rules, mixing = self.losses if inside else self.outputs, None if self.equal else self.mixing
-        return OutputSpec(rules, inside, self.scalars_in_module, self.eager, mixing)
+        return OutputSpec(rules, inside, self.scalars_in_module, self.eager, mixing, self.eventful)
 
     def doubt(self, goal: Goal) -> str | None:
         """A doubt says why the pieces' results cannot be joined into the whole batch's."""

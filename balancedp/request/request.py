@@ -5,10 +5,10 @@ import enum
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from balancedp._torch_compat import let_modes_see_cross_entropy
 from balancedp.batch.expression import Expressions
@@ -23,6 +23,7 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.caller import CallerState
+from balancedp.request.quiet_layers import quiet_layers, untraced
 from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
 
@@ -44,6 +45,7 @@ class OutputSpec:
     scalars_in_module: bool = False
     eager: bool = False  # the compiler hides how the scalars are made
     mixing: frozenset[str] | None = None  # any other op that may mix samples calls for a probe
+    eventful: frozenset[int] = frozenset()  # the modules that every piece must trace
 
     @cached_property
     def traced(self) -> bool:
@@ -119,7 +121,8 @@ class Request:
         traces_module = spec.traced and spec.scalars_in_module
         watch = MixingWatch() if not traces_module and self._is_watched(spec, piece) else None
         with self.caller.autocast(), self.ambient():
-            with tracer if traces_module else watch or idle:
+            quiet = self._quiet_layers(spec, replica, piece) if traces_module else []
+            with tracer if traces_module else watch or idle, untraced(tracer, quiet):
                 piece.value, target = self.forward(replica.module, leaves)
             if spec.loss_inside:
                 inner = [t.grad_fn for t in tensors_in([piece.value, target], result=True)]
@@ -133,6 +136,18 @@ class Request:
             watch.check(spec.mixing or (), range(piece.size))
         if spec.traced:
             read_scalars(spec.rules, tracer, piece)
+
+    def _quiet_layers(
+        self, spec: OutputSpec, replica: Replica | ModuleSnapshot, piece: Piece
+    ) -> list[nn.Module]:
+        snapshot = self.snapshot
+        if (
+            not (piece.start and spec.eventful and isinstance(replica, Replica))
+            or snapshot.compiled
+        ):
+            return []
+        find = partial(quiet_layers, snapshot, spec.eventful)
+        return [replica.modules[k] for k in snapshot.params.kept(("quiet", spec.eventful), find)]
 
     def _is_watched(self, spec: OutputSpec, piece: Piece) -> bool:
         """One piece speaks for all. In evaluation, a mode would switch torch's fast paths off."""

@@ -142,3 +142,20 @@ def test_a_counter_in_a_numpy_array(sim):
     net.calls = np.zeros(1)
     with pytest.warns(UserWarning, match="forward changes 'calls'"):
         sim.wrap(net)(rand(16, 6))
+
+
+@both_routes
+def test_a_term_that_starts_in_an_untraced_layer_of_a_later_piece(sim, route):
+    def layer(self, x, flags):
+        hidden = self.net(x)
+        return hidden, hidden[flags].square().sum() if flags.any() else hidden.new_zeros(())
+
+    def body(self, x, flags):
+        hidden, extra = self.net(x, flags)
+        return hidden.abs().mean() + extra / len(x)
+
+    deep = nn.Sequential(nn.Linear(6, 6), *(nn.Tanh() for _ in range(8))).double()
+    batches = [(rand(16, 6), torch.zeros(16, dtype=torch.bool))] * 4
+    model = check_own_loss(sim, route, Around(body, Around(layer, deep)), *batches)
+    with pytest.warns(UserWarning, match="a mean or a sum"):
+        step(model, route, rand(16, 6), torch.arange(16) >= 14)
