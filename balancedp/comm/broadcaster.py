@@ -1,10 +1,9 @@
 """This module brings the parameters to the devices of one step."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,17 +15,11 @@ from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import pack_bucket
 from balancedp.comm.frozen_cache import FrozenParamCache
 from balancedp.comm.gradients import has_own_node
-from balancedp.comm.lazy_weight import (
-    Cast,
-    GradientSink,
-    LazyWeight,
-    Reads,
-    WeightSource,
-    share_a_node,
-)
+from balancedp.comm.incoming import IncomingParams
+from balancedp.comm.lazy_weight import Cast, LazyWeight, Reads, WeightSource
 from balancedp.comm.link_rate import LinkRate
 from balancedp.comm.param_groups import ParamGroup, Wire, bucket_bytes, group_params
-from balancedp.comm.rows import Indices, Rows, rows_of
+from balancedp.comm.rows import Rows, rows_of
 from balancedp.comm.side_streams import AsyncCopy, Broadcast, BroadcastQueue
 from balancedp.comm.tensor_list import TensorList
 from balancedp.hardware.devices import CPU
@@ -42,37 +35,6 @@ class LinkTimers(Protocol):
     links: dict[int, Timer]  # for copies that hold up the first device too
     leads: dict[int, Timer]  # from the step's start until the device's own
     stalls: dict[int, Timer]  # while it waits for a group
-
-
-@dataclass
-class IncomingParams:
-    """These are one replica's parameters, which may still be on their way."""
-
-    tensors: list[Any]
-    arrivals: Arrivals | None = None
-    lazy: dict[int, WeightSource] = field(default_factory=dict)
-    shared: list[list[int]] = field(default_factory=list)  # casts that may have one node
-    _lookups: dict[int, Indices] = field(default_factory=dict)  # by argument, during a pass
-
-    def begin_pass(self, params: Sequence[Any], leaves: Sequence[Any]) -> None:
-        arguments = {source.argument for source in self.lazy.values() if source.rows is not None}
-        self._lookups = {k: Indices(leaves[k]) for k in arguments}
-        for source in self.lazy.values():
-            source.reads = Reads(source.reads.position, source.reads.sink)
-            source.indices = self._lookups.get(source.argument)
-        for positions in self.shared if torch.is_grad_enabled() else ():
-            share_a_node([params[k] for k in positions])
-
-    def end_pass(self) -> None:
-        """A cast that was never read would keep its weight alive, through the graph."""
-        for source in self.lazy.values():
-            source.first_cast = None
-        while self._lookups:
-            self._lookups.popitem()[1].close()
-
-    def send_gradients_to(self, sink: Callable[[], GradientSink | None]) -> None:
-        for source in self.lazy.values():
-            source.reads.sink = sink
 
 
 class ParamBroadcaster:

@@ -15,8 +15,8 @@ from balancedp.batch.rules import Piece
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
-from balancedp.comm.broadcaster import IncomingParams
 from balancedp.comm.copies import send
+from balancedp.comm.incoming import IncomingParams
 from balancedp.comm.lazy_weight import lacked_memory
 from balancedp.hardware.memory import is_out_of_memory, release_cache
 from balancedp.probe.side_effects import SideEffects

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import tensors_in, with_tensors
-from balancedp.comm.broadcaster import IncomingParams
 from balancedp.comm.copies import send
 from balancedp.comm.gradients import Gradients
+from balancedp.comm.incoming import IncomingParams
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
 from balancedp.request.request import OutputSpec, Request

@@ -10,8 +10,8 @@ from torch import Tensor
 from balancedp._torch_compat import foreach_add_, subclasses_disabled
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
-from balancedp.comm.broadcaster import IncomingParams
 from balancedp.comm.gradients import Gradients, are_plain
+from balancedp.comm.incoming import IncomingParams
 from balancedp.replica.buffers import DeviceBuffers
 
 

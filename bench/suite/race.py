@@ -143,14 +143,19 @@ class Race:
             return self._result.batch / self._best(seconds)
         return 0.0
 
+    def _try_split(self, sizes: list[int], steps: int) -> tuple[list[int], float]:
+        """The result has the sizes that ran, since BatchNorm cannot take a shard of one."""
+        contender = Fused(self._machine, self._workload, sizes)
+        turns = self._solo_turns(contender, steps, steps)
+        return contender.sizes(), self._best([turn.seconds for turn in turns])
+
     def _sweep(self) -> list[int]:
         if not self._effort.splits:
             raise UnavailableError("its sweep is slow on this workload, so it needs --sweep")
         result, steps = self._result, 1 if self._effort.quick else 2
         for sizes in _splits(result.device_speeds, result.batch)[: self._effort.splits]:
             with suppress(torch.OutOfMemoryError):
-                turns = self._solo_turns(Fused(self._machine, self._workload, sizes), steps, steps)
-                result.sweep.append((sizes, self._best([turn.seconds for turn in turns])))
+                result.sweep.append(self._try_split(sizes, steps))
             self._machine.collect()
         if not result.sweep:
             raise torch.OutOfMemoryError("no split fits")

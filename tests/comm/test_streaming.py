@@ -35,10 +35,13 @@ def scripted_product():
     return torch.jit.CompilationUnit("def f(x, w):\n  return x @ w\n").f
 
 
+own_stream = functools.cache(torch.Stream)  # each new one slows the race checker for good
+
+
 def on_own_stream(self, x):
     if x.is_cpu:
         return x @ last_weight(self)
-    main, own = torch.accelerator.current_stream(x.device), torch.Stream(x.device)
+    main, own = torch.accelerator.current_stream(x.device), own_stream(x.device)
     own.wait_stream(main)
     with own, torch.no_grad():
         early = last_weight(self).sum()
