@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from balancedp._torch_compat import HOOK_TABLES, IS_REPLICA, TABLES, replicate_scripted
 from balancedp.replica.module_copies import ModuleCopies
@@ -41,7 +41,7 @@ class ReplicaBuilder:
         self,
         modules: Sequence[nn.Module],
         records: Sequence[ModuleContents],
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Any],
     ) -> None:
         self.ids = list(map(id, (*modules, *tensors)))
         self.referring = [(k, each.references) for k, each in enumerate(records) if each.references]
@@ -80,7 +80,7 @@ class ReplicaBuilder:
         other._attributes[position] = self._attributes[position] | {name: value}
         return other
 
-    def build(self, tensors: Sequence[Tensor]) -> ModuleCopies:
+    def build(self, tensors: Sequence[Any]) -> ModuleCopies:
         """The modules hold `tensors`. Their other attributes are the originals' own."""
         copies = self._kept.pop(threading.get_ident(), None)
         if copies is None or any(copies.hook_tables):

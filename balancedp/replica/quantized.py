@@ -1,58 +1,96 @@
-"""This module refuses quantized weights whose scales cannot follow them to another device.
+"""This module knows which weights are quantized, and where their scales are.
 
-bitsandbytes keeps scales in attributes, and hands its kernels their addresses with no check of the
-device. On another card that is an illegal access, which ends the context.
+torchao's weights wrap their tensors. bitsandbytes keeps scales in attributes of the weight or of
+its layer, and hands its kernels their addresses with no check of the device.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from balancedp.replica.builder import ModuleContents
-from balancedp.replica.snapshot import ModuleSnapshot
+from balancedp.comm.copies import send
+from balancedp.replica.flattening import FlatWeights, has_fields, holds_tensor, is_wrapper
 
-_DEPTH = 3  # scales may be quantized themselves
-
-
-def refuse_stranded_scales(snapshot: ModuleSnapshot) -> None:
-    """This is for a module that will have replicas on other devices than its own."""
-    found = snapshot.params.kept("stranded scales", lambda: _stranded(snapshot))
-    if found:
-        raise ValueError(
-            f"{found} holds the scales of a quantized weight, which cannot be sent to a replica "
-            "on another device. Give device_ids only the module's own device, or load the "
-            "module without quantization."
-        )
+# bitsandbytes' weights have one of these even when trainable, or when a pickle has lost the class.
+_SCALES = frozenset({"quant_state", "SCB"})
+_SCRATCH = frozenset({"idx"})  # an 8-bit layer's outliers, which each pass finds anew
+_TRAINABLE_SCRATCH = _SCRATCH | {"CB", "SCB"}  # these show the weight as it was in an earlier pass
 
 
-def _stranded(snapshot: ModuleSnapshot) -> str:
-    """The result names the first attribute that would stay behind. It is empty if none would."""
-    for module, record in zip(snapshot.modules, snapshot.records, strict=True):
-        for name, weight in record.parameters.items():
-            holders = _holders(name, weight, record) if _may_be_quantized(weight) else {}
-            if held := next((key for key, value in holders.items() if _has_tensor(value)), None):
-                paths = (path for path, each in snapshot.module.named_modules() if each is module)
-                return f"{next(paths, 'loss_fn')}.{held}".removeprefix(".")
-    return ""
+def flatten(weight: Tensor, layer: nn.Module | None, flat: FlatWeights) -> list[Any]:
+    """This adds a quantized weight and its layer's states to `flat`, and returns them.
+
+    The result is empty for any other weight.
+    """
+    if is_wrapper(weight):
+        if weight.requires_grad:
+            return []
+        flat.add(weight, (), ())
+        return [weight]
+    known = not _SCALES.isdisjoint(vars(weight))
+    if not (known or _may_be_quantized(weight)):
+        return []
+    own = () if layer is None else vars(layer).values()
+    states = [each for each in own if _is_state(each)]
+    packed = type(weight) not in (Tensor, nn.Parameter) and weight.itemsize == 1
+    if not (known or packed or states or holds_tensor(vars(weight))):
+        return []
+    flat.add(weight, states, _TRAINABLE_SCRATCH if weight.requires_grad else _SCRATCH)
+    return [weight, *states]
 
 
-def _may_be_quantized(weight: Tensor | None) -> bool:
-    # A wrapper subclass, such as torchao's, moves its own inner tensors.
-    if weight is None or weight.requires_grad or hasattr(weight, "__tensor_flatten__"):
+def parts_of(weight: Tensor, layer: nn.Module | None = None) -> list[Tensor]:
+    """These are a weight's plain tensors, which share its memory. An ordinary one is its own.
+
+    With `layer`, those that the layer keeps for it follow.
+    """
+    flat = FlatWeights()
+    return list(flat.parts.values()) if flatten(weight, layer, flat) else [weight]
+
+
+def rebuilt(weight: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """The result is a weight like `weight`, around tensors like those of `parts_of(weight)`."""
+    flat = FlatWeights()
+    if not flatten(weight, None, flat):
+        return parts[0]
+    result: Tensor = flat.rebuild(dict(zip(flat.parts, parts, strict=True)))[-1]
+    return result
+
+
+def move_in_place(weight: Tensor, device: torch.device, layer: nn.Module | None = None) -> None:
+    """This moves a weight with its parts and its gradient, and quantizes it if its `to` would.
+
+    An 8-bit weight needs its `layer`, which takes its scales on first use.
+    """
+    if layer is None and weight.dtype == torch.int8 and getattr(weight, "SCB", True) is None:
+        raise ValueError("the scales of this 8-bit weight are on its layer, which must move too")
+    grad, flat = weight.grad, FlatWeights()
+    with torch.no_grad():
+        weight.grad = None
+        quantized = flatten(weight, layer, flat)
+        if quantized and (is_wrapper(weight) or len(flat.parts) > 1):
+            moved = {key: send(part.detach(), device) for key, part in flat.parts.items()}
+            flat.replace_parts(moved)
+            if is_wrapper(weight):
+                torch.utils.swap_tensors(weight, moved[id(weight)])
+        elif is_wrapper(weight):
+            torch.utils.swap_tensors(weight, nn.Parameter(send(weight, device)))
+        else:
+            weight.data = (weight.to(device) if quantized else send(weight, device)).data
+        weight.grad = None if grad is None else send(grad, device)
+
+
+def _may_be_quantized(weight: Tensor) -> bool:
+    if weight.requires_grad or nn.parameter.is_lazy(weight):
         return False
-    return type(weight) is not nn.Parameter or weight.itemsize == 1
+    subclass = isinstance(weight, nn.Parameter) and type(weight) is not nn.Parameter
+    return (subclass or weight.itemsize == 1) and weight.layout is torch.strided
 
 
-def _holders(name: str, weight: Tensor, record: ModuleContents) -> dict[str, Any]:
-    """An 8-bit layer moves the scales from its weight to an object of its own on first use."""
-    own = {f"{name}.{key}": value for key, value in vars(weight).items()}
-    objects = {key: record.attributes[key] for key in record.references}
-    return own | {key: value for key, value in objects.items() if not isinstance(value, Tensor)}
-
-
-def _has_tensor(value: Any, depth: int = _DEPTH) -> bool:
-    if isinstance(value, Tensor):
-        return not value.is_cpu
-    if not depth or callable(value):
+def _is_state(value: Any) -> bool:
+    """An 8-bit layer's state is empty until forward moves the weight's scales there."""
+    if isinstance(value, Tensor | dict) or callable(value) or not has_fields(value):
         return False
-    return any(_has_tensor(each, depth - 1) for each in getattr(value, "__dict__", {}).values())
+    return not _SCALES.isdisjoint(vars(value)) or holds_tensor(value)

@@ -1,6 +1,8 @@
 """This module copies the user's module, as it is now, around other tensors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +16,10 @@ from balancedp.replica.snapshot import ModuleSnapshot
 
 
 class Replica:
-    """A replica is a copy of the module that serves one pass. Its `parameters()` are `params`."""
+    """A replica is a copy of the module that serves one pass.
+
+    Its `parameters()` are `params`, but for quantized weights, whose parts those are.
+    """
 
     def __init__(
         self,
@@ -26,17 +31,17 @@ class Replica:
     ) -> None:
         """Unless `compiled`, what torch.compile has wrapped runs without it."""
         self.params, self.buffers = params, buffers
-        builder = snapshot.builder
-        self._copies: ModuleCopies | None = builder.build([*params, *buffers])
+        builder, held = snapshot.builder, [*params, *buffers]
+        quantized = snapshot.rebuilt(held) if snapshot.quantized else []
+        held += quantized
+        self._copies: ModuleCopies | None = builder.build(held)
         self.modules = self._copies.modules
         self.module = self.modules[0]
-        replacements = Replacements(
-            zip(builder.ids, (*self.modules, *params, *buffers), strict=True)
-        )
+        replacements = Replacements(zip(builder.ids, (*self.modules, *held), strict=True))
         # Each has its attribute's name, the original, and this replica's copy.
         self.containers = [(name, each, now.copy()) for name, each, now in snapshot.containers()]
         replacements.update((id(original), own) for _, original, own in self.containers)
-        free = self._rebind_entries(replacements)
+        free = self._rebind_entries(replacements).union(map(id, quantized))
         unwrapped = {} if compiled else {id(f): uncompiled(f) for f in snapshot.compiled}
         self._rebound: list[tuple[dict[str, Any], str]] = []
         for position, names in builder.referring:
@@ -48,13 +53,16 @@ class Replica:
                 if new is not old and not harmless:
                     self._rebound.append((attributes, name))
         self.loss_fn = rebind(snapshot.loss_fn, replacements)
-        self._builder, self._rebound_ids = builder, replacements.used
+        self._snapshot, self._builder, self._rebound_ids = snapshot, builder, replacements.used
 
     def wait_on_use(self, wait: Callable[[int], None]) -> None:
         """`wait` gets a parameter's position before anything can read it."""
         builder = self._builder
         ids = builder.ids[len(self.modules) :]
-        for position in range(len(self.params)):
+        first = len(self.params) + len(self.buffers)
+        if self._snapshot.quantized:
+            wait = partial(_wait_for_parts, self._snapshot, first, wait)
+        for position in chain(range(len(self.params)), range(first, len(ids))):
             if position in builder.elsewhere or ids[position] in self._rebound_ids:
                 wait(position)
         for k, positions in builder.layers.items():
@@ -93,3 +101,14 @@ class Replica:
             else:
                 put(own, 0, new)
         return free
+
+
+def _wait_for_parts(
+    snapshot: ModuleSnapshot, first: int, wait: Callable[[int], None], position: int
+) -> None:
+    """The positions from `first` on stand for the snapshot's quantized weights."""
+    if position < first:
+        wait(position)
+        return
+    for part in snapshot.positions_of(snapshot.quantized[position - first]):
+        wait(part)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,9 @@ from balancedp.batchnorm.pooling import (
 )
 from balancedp.comm.tensor_list import TensorList
 from balancedp.replica.builder import ModuleContents, ReplicaBuilder
+from balancedp.replica.flattening import FlatWeights, has_fields
 from balancedp.replica.imprint import CONTAINERS, MISSING
+from balancedp.replica.quantized import flatten
 from balancedp.replica.rebind import PLAIN
 from balancedp.replica.stored import StoredTensor
 
@@ -42,7 +44,6 @@ _BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {IS_REPLICA}
 _SIMPLE = PLAIN | {tuple}
 _KNOWN: dict[tuple[Any, ...], Hashable] = {}
 _MOST_ENTRIES = 4096  # a larger container is data, which replicas share
-_MOST_FIELDS = 128  # and so is a larger object
 _DEPTH = 3  # of containers in containers
 RNN_PREFIX = RNN_PARAMS.removesuffix("s")  # of the lists that an RNN renews in each replica
 Container = tuple[str, Any, Any]  # its attribute's name, the object, and one with its contents
@@ -69,6 +70,7 @@ class ModuleSnapshot:
         self.shared_arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
         self.compiled: list[Any] = []  # what torch.compile has made
         self.views: set[int] = set()  # ids of plain attributes that show another tensor
+        self._flat = FlatWeights()
         self._first_device, self._seen, self._traits = first_device, set[int](), list[object]()
         self._found_params: list[Tensor] = []
         self._found_buffers: list[Tensor] = []
@@ -86,6 +88,8 @@ class ModuleSnapshot:
             self._mutable[id(loss_fn)] = loss_fn
         self.params = TensorList(self._found_params)  # and whatever else takes a gradient
         self.buffers = TensorList(self._found_buffers)  # and plain tensors
+        # Quantized weights and their states. Their parts are among the parameters.
+        self.quantized = self._flat.originals
         self.devices = self.params.devices | self.buffers.devices
         ordinary = self.params.ordinary and self.buffers.ordinary
         self.lazy = not ordinary and any(map(nn.parameter.is_lazy, (*self.params, *self.buffers)))
@@ -114,6 +118,7 @@ class ModuleSnapshot:
             and self._imprint.is_current()
             and self.params.is_current()
             and self.buffers.is_current()
+            and (not self.quantized or self._flat.is_current())
         )
 
     def signature(self) -> Hashable:
@@ -179,7 +184,20 @@ class ModuleSnapshot:
 
     @functools.cached_property
     def builder(self) -> ReplicaBuilder:
-        return ReplicaBuilder(self.modules, self.records, (*self.params, *self.buffers))
+        held = *self.params, *self.buffers, *self.quantized
+        return ReplicaBuilder(self.modules, self.records, held)
+
+    def rebuilt(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """These are copies of `quantized`, around one replica's parameters and buffers."""
+        return self._flat.rebuild(dict(zip(self._positions, tensors, strict=True)))
+
+    def positions_of(self, weight: Any) -> list[int]:
+        """These are the positions of a weight's parts among the parameters and buffers."""
+        return [self._positions[id(part)] for part in self._flat.parts_of(weight)]
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(tensor): k for k, tensor in enumerate((*self.params, *self.buffers))}
 
     @functools.cached_property
     def _structure(self) -> Hashable:
@@ -215,9 +233,8 @@ class ModuleSnapshot:
         self.prefixes.append(prefix)
         self._traits.append(type(module))
         for parameter in record.parameters.values():
-            if parameter is not None and id(parameter) not in self._seen:
-                self._seen.add(id(parameter))
-                self._found_params.append(parameter)
+            if parameter is not None:
+                self._add_parameter(parameter, module)
         for name, buffer in record.buffers.items():
             if self._add_buffer(prefix + name, buffer) and is_statistic(module, name):
                 self.statistics[len(self._found_buffers) - 1] = len(self.modules) - 1
@@ -225,6 +242,15 @@ class ModuleSnapshot:
             self._add_attributes(record, prefix)
         for name, child in record.children.items():
             self._add(child, f"{prefix}{name}.")
+
+    def _add_parameter(self, parameter: Tensor, module: nn.Module) -> None:
+        found = flatten(parameter, module, self._flat)
+        parts = [part for each in found for part in self._flat.parts_of(each)]
+        for part in parts or [parameter]:
+            if id(part) not in self._seen:
+                self._seen.add(id(part))
+                self._found_params.append(part)
+        self._seen.update(map(id, found))
 
     def _add_attributes(self, record: ModuleContents, prefix: str) -> None:
         attributes = record.attributes
@@ -252,7 +278,7 @@ class ModuleSnapshot:
                     self._containers.append((prefix + name, value))
                 elif kind is np.ndarray and value.size <= _MOST_ENTRIES:
                     self.shared_arrays.append((prefix + name, value))
-                elif _has_fields(value) and id(value) not in self._seen:
+                elif has_fields(value) and id(value) not in self._seen:
                     self._seen.add(id(value))
                     self.shared_objects[prefix + name] = value
             elif kind is StoredTensor or _is_derived(name, record):
@@ -286,13 +312,6 @@ def _add_container(name: str, container: Any, found: dict[int, Container], depth
         for inner in [each for each in values if type(each) in CONTAINERS]:
             _add_container(name, inner, found, depth - 1)
     found[id(container)] = name, container, container
-
-
-def _has_fields(value: Any) -> bool:
-    if isinstance(value, nn.Module | type | ModuleType | FunctionType | MethodType):
-        return False
-    fields = getattr(value, "__dict__", None)
-    return isinstance(fields, dict) and len(fields) <= _MOST_FIELDS
 
 
 def _advances(old: Any, new: Any) -> bool:

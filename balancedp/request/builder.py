@@ -12,7 +12,6 @@ from balancedp.batch.traits import KeyFilter
 from balancedp.batch.tree import tensors_in
 from balancedp.comm.peers import PeerCopyChecker
 from balancedp.replica.compiling import refuse_cuda_graphs
-from balancedp.replica.quantized import refuse_stranded_scales
 from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.caller import CallerState
 from balancedp.request.interrupts import interruptible
@@ -98,8 +97,6 @@ class RequestBuilder:
                 "sync_batchnorm=True cannot reach a BatchNorm layer inside TorchScript. Use the "
                 "module without torch.jit, freeze the layer with eval(), or drop sync_batchnorm."
             )
-        if several and len(set(settings.devices)) > 1:
-            refuse_stranded_scales(snapshot)
         for compiled in snapshot.compiled if several else ():
             refuse_cuda_graphs(compiled)
 

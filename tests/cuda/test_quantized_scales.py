@@ -1,5 +1,6 @@
 """bitsandbytes does not check its scales' device, so a replica must never run with another's."""
 
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,12 @@ from reference import Around, check_call, rand, same, twins
 from torch import nn
 
 from balancedp import BalancedDataParallel
+
+PATHS = {
+    "weight.quant_state": "weight.quant_state.state2.absmax",
+    "weight.SCB": "weight.SCB",
+    "state": "state.SCB",
+}
 
 
 class Packed(nn.Parameter):
@@ -19,9 +26,10 @@ class Quantized(nn.Module):
 
     def __init__(self, device, where):
         super().__init__()
-        self.met = set()
+        met = set()
+        self.met, self.where = lambda: met, where
         self.weight = Packed(torch.ones(6, dtype=torch.uint8, device=device), requires_grad=False)
-        scales = torch.ones(1, device=device)
+        scales = torch.full((1,), 2.0, device=device)
         if where == "weight.quant_state":
             self.weight.quant_state = SimpleNamespace(state2=SimpleNamespace(absmax=scales))
         elif where == "weight.SCB":
@@ -30,20 +38,19 @@ class Quantized(nn.Module):
             self.state = SimpleNamespace(SCB=scales)
 
     def forward(self, x):
-        self.met.add(x.device)
-        return x * self.weight
+        scales = attrgetter(PATHS[self.where])(self)
+        self.met().add((x.device, scales.device))
+        return x * self.weight * scales
 
 
-@pytest.mark.parametrize("where", ["weight.quant_state", "weight.SCB", "state"])
+@pytest.mark.parametrize("where", PATHS)
 @pytest.mark.parametrize("kind", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_scales_that_would_stay_behind_are_named_before_any_pass(kind, where):
+def test_scales_follow_their_weight(kind, where):
     card, x = torch.device(kind, 0), rand(8, 6)
     net = nn.Sequential(nn.Identity(), Quantized(card, where))
     other = torch.device(kind, 1) if torch.accelerator.device_count() > 1 else "cpu"
-    with pytest.raises(ValueError, match=rf"1\.{where} holds the scales.*device_ids"):
-        BalancedDataParallel(net, [card, other])(x)
-    assert not net[1].met
-    same(BalancedDataParallel(net, [card, card], shares=(3, 1))(x), x)
+    same(BalancedDataParallel(net, [card, other], shares=(3, 1))(x), 2 * x)
+    assert net[1].met() == {(card, card), (torch.device(other), torch.device(other))}
 
 
 def test_scales_in_buffers_and_notes_on_other_weights_are_no_obstacle(sim):
