@@ -39,10 +39,12 @@ foreach_lerp_ = torch._foreach_lerp_
 CAST = torch.ops.aten._to_copy.default  # what autocast's casts reach the dispatcher as
 
 
-def without_storage(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+def without_storage(
+    kind: type[Tensor], like: Tensor, device: torch.device, dtype: torch.dtype | None = None
+) -> Any:
     """The result is of a subclass that serves every operation itself. Raw access to it raises."""
     tensor = Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=like.dtype, device=device
+        kind, like.shape, like.stride(), dtype=dtype or like.dtype, device=device
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
@@ -157,11 +159,15 @@ def innermost_function_mode() -> Any:
 
 def is_intercepted() -> bool:
     """This is true while a tracer, transform or mode needs to see each operation."""
+    return is_transformed() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_transformed() -> bool:
+    """This is true under a tracer or a transform, which cannot follow every custom function."""
     return (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
         or forward_ad._current_level >= 0
     )
 

@@ -23,6 +23,7 @@ from balancedp.diagnostics.report import call_figures, describe_call
 from balancedp.diagnostics.verify import verify
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
+from balancedp.pooling.owners import spread
 from balancedp.request.scaling import loss_scaling
 from balancedp.request.settings import LossCount, Settings, check_module, kept
 from balancedp.runtime.direct import call_unsplit
@@ -39,7 +40,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
     Outputs, loss and gradients equal those of `module` on one device with the whole batch.
 
     Args:
-        module: The module, on the first device.
+        module: The module, on the first device. With `pool_memory` it may be anywhere.
         device_ids: Ints, strings or `torch.device`s. Kinds may be mixed and a device may repeat.
             None means every accelerator; with none, the module runs where it is.
         output_device: Where results go. By default, the first device.
@@ -56,6 +57,8 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         max_micro_batch: The most samples in one pass: an int, or one for each device.
         reserve_memory: Bytes to leave free: an int, or one for each device.
         sync_batchnorm: Whether BatchNorm normalises over the whole batch, not over each piece.
+        pool_memory: Whether the parameters are spread over the devices, and the host if need be,
+            so that their memory adds up. Gradients and the optimizer's state follow them.
     """
 
     def __init__(
@@ -74,6 +77,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         max_micro_batch: int | Sequence[int | None] | None = None,
         reserve_memory: int | Sequence[int | None] | None = None,
         sync_batchnorm: bool = False,
+        pool_memory: bool = False,
     ) -> None:
         # Stock's constructor knows only one kind of device, and advises dropping the slower card.
         nn.Module.__init__(self)
@@ -93,6 +97,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
             max_micro_batch=max_micro_batch,
             reserve_memory=reserve_memory,
             sync_batchnorm=sync_batchnorm,
+            pool_memory=pool_memory,
         )
         settings = self._running().settings
         if settings.in_place and self._options["device_ids"]:
@@ -101,7 +106,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
                 f"device_ids is {self._options['device_ids']}, but this machine has no usable "
                 'accelerator, so the module runs where it is. For CPU workers, use "cpu" entries.',
             )
-        elif len(settings.devices) == 1 and not settings.in_place:
+        elif len(settings.devices) == 1 and not (settings.in_place or settings.pool_memory):
             module.to(settings.first_device)  # as stock does
 
     @never_compiled
@@ -178,7 +183,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
 
         It also gives the reasons for them.
         """
-        return describe_call(self._running().settings, self._running().steps.last)
+        return describe_call(self._running().settings, self._running().steps.last, self.module)
 
     def report_dict(self) -> dict[str, float]:
         """The keys, such as "cuda:1/share", name the numbers of `report()`.
@@ -189,7 +194,11 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
 
     def _configure(self, **changes: Any) -> None:
         options = {**vars(self).get("_options", {}), **{k: kept(v) for k, v in changes.items()}}
-        vars(self).update(_runtime=Runtime(Settings.check(self.module, options)), _options=options)
+        settings = Settings.check(self.module, options)
+        # Nothing else moves parameters, since an optimizer's state would stay behind.
+        if "pool_memory" in changes and settings.pool_memory:
+            spread(self.module, settings)
+        vars(self).update(_runtime=Runtime(settings), _options=options)
 
     def _running(self) -> Runtime:
         if "_runtime" not in vars(self):  # a copy starts afresh, on the machine where it is
@@ -246,6 +255,10 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop("_runtime", None)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        vars(self)["_options"] = {"pool_memory": False} | state["_options"]  # for older pickles
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """This takes a checkpoint of the bare module too."""

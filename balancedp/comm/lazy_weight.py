@@ -4,7 +4,6 @@ Autocast's ops take the cast, and an embedding takes the rows. Any other use fet
 itself, so a wrong guess costs time and nothing else.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -26,23 +25,7 @@ from balancedp._torch_compat import (
 )
 from balancedp.comm.copies import send
 from balancedp.comm.rows import Indices, Rows, dense_gradient
-
-# Autocast casts every floating argument of these.
-_CASTING = frozenset(
-    [F.linear, F.conv1d, F.conv2d, F.conv3d, Tensor.__matmul__]
-    + [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d]
-    + [getattr(owner, name) for owner in (torch, Tensor) for name in ("addmm", "matmul", "mm")]
-)
-# These need the weight's memory, or make a tensor that may outlive the pass.
-_RAW = frozenset(
-    {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "tolist", "numpy", "record_stream"}
-    | {"detach", "__reduce_ex__", "__repr__", "__format__", "__dlpack__", "__array__"}
-)
-_NO_MEMORY = re.compile("data is not allocated|data pointer|storage", re.IGNORECASE)
-# These want to see the weight's gradient.
-_WATCHING = frozenset(
-    {"grad", "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
-)
+from balancedp.comm.stand_ins import CASTING, RAW, WATCHING, changed_too_soon, replaced
 
 
 class GradientSink(Protocol):
@@ -107,10 +90,7 @@ class WeightSource:
         self.reads.other = True
         if self.whole is None:
             if in_backward() and version_of(self.original) != self.version:
-                raise RuntimeError(
-                    f"a parameter of shape {tuple(self.original.shape)} was changed in place "
-                    "after the call that needs it. Step the optimizer after backward."
-                )
+                raise changed_too_soon(self.original)
             self.missed.add(self.reads.position)
             with torch.inference_mode(False):
                 self.whole = send(self.original.detach(), self.device)
@@ -146,7 +126,7 @@ class LazyWeight(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _CASTING and "out" not in kwargs and not is_intercepted():
+        if func in CASTING and "out" not in kwargs and not is_intercepted():
             with subclasses_disabled():
                 args = [_as_cast(each) if type(each) is cls else each for each in args]
                 if len(types) == 1:
@@ -156,12 +136,12 @@ class LazyWeight(Tensor):
                 if (rows := _look_up(*args, **kwargs)) is not None:
                     return rows
         name = getattr(func, "__name__", "")
-        if name in _WATCHING:
-            _replace(_watched, (args, kwargs))
+        if name in WATCHING:
+            replaced(cls, _watched, (args, kwargs))
         with subclasses_disabled():
-            if name not in _RAW and {cls, Tensor}.issuperset(types):
+            if name not in RAW and {cls, Tensor}.issuperset(types):
                 return func(*args, **kwargs)
-            args, kwargs = _replace(torch.ops.aten.alias, (args, kwargs))
+            args, kwargs = replaced(cls, torch.ops.aten.alias, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -176,21 +156,8 @@ class LazyWeight(Tensor):
             source.reads.other = True
             source.cast.wait()
             return func(source.cast.alias(), **kwargs)
-        args, kwargs = _replace(lambda weight: weight.weight_source.fetch(), (args, kwargs))
+        args, kwargs = replaced(cls, lambda weight: weight.weight_source.fetch(), (args, kwargs))
         return func(*args, **kwargs)
-
-
-def lacked_memory(error: Exception) -> bool:
-    """This is true if compiled code, such as an extension's kernel, may have met a lazy weight."""
-    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
-
-
-def _replace(convert: Callable[[LazyWeight], Any], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_replace(convert, each) for each in value)
-    if type(value) is dict:
-        return {key: _replace(convert, each) for key, each in value.items()}
-    return convert(value) if type(value) is LazyWeight else value
 
 
 def _watched(weight: LazyWeight) -> None:

@@ -25,6 +25,7 @@ class Wire:
     narrow: frozenset[int] = frozenset()  # these travel as `dtype`
     by_rows: frozenset[int] = frozenset()  # these embeddings send the rows that a shard looks up
     cached: frozenset[int] = frozenset()  # these stay on the devices
+    fetched: frozenset[int] = frozenset()  # and these with their owners
 
     def saved_bytes(self, params: TensorList) -> int:
         """These are the bytes of one pass's gradients that need not travel."""
@@ -53,14 +54,15 @@ def bucket_bytes(bucket: Bucket) -> int:
 
 def _group(params: TensorList, wire: Wire) -> list[ParamGroup]:
     used, forms = set(wire.order), params.forms
-    groups, lazy = [], wire.narrow | wire.by_rows
-    wide = [k for k in wire.order if k not in lazy and k not in wire.cached]
+    groups, lazy, absent = [], wire.narrow | wire.by_rows, wire.cached | wire.fetched
+    wide = [k for k in wire.order if k not in lazy and k not in absent]
     # Beside casts, the biases and norms are so small that they all go first, in one bucket.
     small = set(wide if _bytes(wide, forms) * _FIRST_PART < _bytes(wire.narrow, forms) else ())
     in_order = sorted(wire.order, key=lambda k: k not in small)
     # An unused parameter would keep its group's gradients from leaving.
-    for order in (in_order, [k for k in range(len(params)) if k not in used]):
-        for members in _runs([k for k in order if k not in wire.cached], forms, wire, small):
+    unused = sorted(set(range(len(params))) - used, key=lambda k: (str(forms[k][2]), k))
+    for order in (in_order, unused):
+        for members in _runs([k for k in order if k not in absent], forms, wire, small):
             narrow = [k for k in members if k in wire.narrow]
             wide = [k for k in members if k not in lazy]
             weights = _buckets(wide, forms) + _buckets(narrow, forms, wire.dtype)

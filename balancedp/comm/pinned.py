@@ -6,7 +6,7 @@ more, pinning fails with "out of memory", which says nothing about any device.
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from balancedp.hardware.events import current_stream
 
 _BLOCK_BYTES, _MOST_BLOCKS = 32 << 20, 8  # in one device's ring
 CHUNK_BYTES = 16 << 20  # one is uploaded while the next is downloaded
-_MOST_STAGED = 512 << 20  # bytes of inputs on their way to the devices
+_MOST_STAGED = 512 << 20  # bytes of inputs and weights on their way to the devices
 
 _staging = threading.Lock()
 _uploads: list[tuple[int, torch.Event]] = []  # that may still be running, with their pinned bytes
@@ -29,13 +29,16 @@ class PinnedRing:
     It is the stream that waits for a block to be read, and never the host.
     """
 
-    def __init__(self, outlet: torch.Stream) -> None:
+    def __init__(
+        self, outlet: torch.Stream, block_bytes: int | None = None, blocks: int | None = None
+    ) -> None:
         self._outlet, self._lock = outlet, threading.Lock()
+        self._block_bytes = block_bytes or _BLOCK_BYTES
         self._full: deque[tuple[Tensor, list[torch.Event]]] = deque()  # each with its last reads
         self._block: Tensor | None = None  # the one that is being filled
         self._used = 0
         self._readers: set[torch.Stream] = set()
-        self._most = _MOST_BLOCKS
+        self._most = blocks or _MOST_BLOCKS
 
     def copy(
         self, tensor: Tensor, copies: Sequence[Tensor], inlets: Sequence[torch.Stream]
@@ -56,10 +59,10 @@ class PinnedRing:
 
     def _download(self, values: Tensor) -> Tensor:
         """The result has as many of the first values as there is room for."""
-        if self._block is None or self._used >= _BLOCK_BYTES:
+        if self._block is None or self._used >= self._block_bytes:
             self._advance()
         if self._block is None:
-            return values[: _BLOCK_BYTES // values.itemsize].to(CPU)
+            return values[: self._block_bytes // values.itemsize].to(CPU)
         room = self._block[self._used : self._used + values.nbytes].view(values.dtype)
         self._used += -(-room.nbytes // ALIGNMENT) * ALIGNMENT
         return room.copy_(values[: room.numel()], non_blocking=True)
@@ -73,7 +76,7 @@ class PinnedRing:
             try:
                 with torch.inference_mode(False):  # a later call may train
                     self._block = torch.empty(
-                        _BLOCK_BYTES, dtype=torch.uint8, device=CPU, pin_memory=True
+                        self._block_bytes, dtype=torch.uint8, device=CPU, pin_memory=True
                     )
             except RuntimeError:
                 self._most = len(self._full)
@@ -85,14 +88,22 @@ class PinnedRing:
 
 def upload_pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """The user may refill `tensor` at once, so the device reads a copy, or else the host waits."""
+    return _upload(tensor, lambda source, staged: source.to(device, non_blocking=staged))
+
+
+def upload_into(tensor: Tensor, place: Tensor) -> None:
+    _upload(tensor, lambda source, staged: place.copy_(source, non_blocking=staged))
+
+
+def _upload(tensor: Tensor, copy: Callable[[Tensor, bool], Tensor]) -> Tensor:
     with _staging:
         staged = _stage(tensor)
         if staged is not None:
             # torch reuses the staged block only once this copy has ended.
-            uploaded = staged.to(device, non_blocking=True)
-            _uploads.append((_rounded(staged), current_stream(device).record_event()))
+            uploaded = copy(staged, True)
+            _uploads.append((_rounded(staged), current_stream(uploaded.device).record_event()))
             return uploaded
-    return tensor.to(device)
+    return copy(tensor, False)
 
 
 def _stage(tensor: Tensor) -> Tensor | None:

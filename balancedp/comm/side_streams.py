@@ -27,13 +27,13 @@ _STAGES, _LEAST_CHUNK = 4, 32 << 10  # a device passes on one chunk while it rec
 
 
 @functools.cache
-def _side(device: torch.device, role: Hashable) -> torch.Stream:
+def side_stream(device: torch.device, role: Hashable) -> torch.Stream:
     return new_stream(device)
 
 
 @functools.cache
 def _ring(source: torch.device) -> PinnedRing:
-    return PinnedRing(_side(source, "out"))
+    return PinnedRing(side_stream(source, "out"))
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def _are_peers(source: torch.device, target: torch.device) -> bool:
     return ask is None or bool(ask(source.index, target.index))
 
 
-def _is_direct(source: torch.device, target: torch.device) -> bool:
+def is_direct(source: torch.device, target: torch.device) -> bool:
     return (source, target) not in THROUGH_HOST and _are_peers(source, target)
 
 
@@ -67,7 +67,7 @@ class Broadcast:
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self.chain, self._hosted = [source], list[torch.device]()
         for target in targets:
-            (self.chain if _is_direct(self.chain[-1], target) else self._hosted).append(target)
+            (self.chain if is_direct(self.chain[-1], target) else self._hosted).append(target)
         self._arrived: dict[torch.device, torch.Event] = {}
         self._settled = threading.Event()
 
@@ -77,10 +77,10 @@ class Broadcast:
         self._tensors, self._held = (), {}
         for sender in self.chain[:-1] or self.chain:
             for tensor in held[sender]:
-                tensor.record_stream(_side(sender, "out"))
+                tensor.record_stream(side_stream(sender, "out"))
         for chunk in _chunks(held, staged=len(self.chain) > 2):
             self._pass_on(chunk)
-        self._arrived = {target: _side(target, "in").record_event() for target in self.copies}
+        self._arrived = {target: side_stream(target, "in").record_event() for target in self.copies}
         self._settled.set()
 
     def abandon(self) -> None:
@@ -97,12 +97,12 @@ class Broadcast:
     def _pass_on(self, chunk: Mapping[torch.device, Tensor]) -> None:
         for sender, receiver in itertools.pairwise(self.chain):
             if sender != self.source:
-                _side(sender, "out").wait_stream(_side(sender, "in"))
-            torch.accelerator.set_stream(_side(sender, "out"))
-            torch.accelerator.set_stream(_side(receiver, "in"))
+                side_stream(sender, "out").wait_stream(side_stream(sender, "in"))
+            torch.accelerator.set_stream(side_stream(sender, "out"))
+            torch.accelerator.set_stream(side_stream(receiver, "in"))
             chunk[receiver].copy_(chunk[sender], non_blocking=True)
         if self._hosted:
-            inlets = [_side(target, "in") for target in self._hosted]
+            inlets = [side_stream(target, "in") for target in self._hosted]
             _ring(self.source).copy(chunk[self.source], [chunk[t] for t in self._hosted], inlets)
 
 
@@ -133,17 +133,17 @@ class BroadcastQueue:
         """What was added waits for the current streams as they are now, and for no later work."""
         added, self._unready = self._unready, []
         for source in {each.source for each in added}:
-            _side(source, "out").wait_stream(current_stream(source))
+            side_stream(source, "out").wait_stream(current_stream(source))
         for source, target in {(each.source, target) for each in added for target in each.copies}:
-            _side(target, "in").wait_stream(current_stream(target))
-            _side(target, "in").wait_stream(current_stream(source))
+            side_stream(target, "in").wait_stream(current_stream(target))
+            side_stream(target, "in").wait_stream(current_stream(source))
         self._ready.extend(added)
 
     def start(self, timer: Timer | None = None) -> None:
         """This starts all that are ready. `timer` runs on the last one's last target."""
         if not self._ready:
             return
-        inlet = _side([*self._ready[-1].copies][-1], "in")
+        inlet = side_stream([*self._ready[-1].copies][-1], "in")
         devices = {device for each in self._ready for device in (each.source, *each.copies)}
         try:
             with Streams(devices).kept():
@@ -161,7 +161,7 @@ class BroadcastQueue:
     def make_wait(self, target: torch.device) -> None:
         """The device's current stream waits for all that have begun."""
         if any(target in each.copies for each in self._all):
-            current_stream(target).wait_stream(_side(target, "in"))
+            current_stream(target).wait_stream(side_stream(target, "in"))
 
     def finish(self) -> None:
         """This must run before anything may write what was sent. It abandons what has not begun."""
@@ -170,7 +170,7 @@ class BroadcastQueue:
         everything, self._all, self._unready = self._all, [], []
         self._ready.clear()
         for sender in {d for each in everything for d in each.chain[:-1] or each.chain}:
-            current_stream(sender).wait_stream(_side(sender, "out"))
+            current_stream(sender).wait_stream(side_stream(sender, "out"))
         for each in everything:
             each.abandon()
             each.copies = {}
@@ -184,10 +184,10 @@ class AsyncCopy:
 
     def __init__(self, tensor: Tensor, target: torch.device) -> None:
         source = tensor.device
-        inlet = _side(target, source)
+        inlet = side_stream(target, source)
         if source != CPU:
-            _side(source, "out").wait_stream(current_stream(source))
-            tensor.record_stream(_side(source, "out"))
+            side_stream(source, "out").wait_stream(current_stream(source))
+            tensor.record_stream(side_stream(source, "out"))
         with Streams([source, target]).kept():
             torch.accelerator.set_stream(inlet)
             self._copy = send(tensor, target) if source == CPU else _across(tensor, target, inlet)
@@ -203,8 +203,8 @@ class AsyncCopy:
 
 def _across(tensor: Tensor, target: torch.device, inlet: torch.Stream) -> Tensor:
     source, copy = tensor.device, torch.empty_like(tensor, device=target)
-    if _is_direct(source, target):
-        torch.accelerator.set_stream(_side(source, "out"))
+    if is_direct(source, target):
+        torch.accelerator.set_stream(side_stream(source, "out"))
         return copy.copy_(tensor, non_blocking=True)
     _ring(source).copy(tensor, [copy], [inlet])
     return copy
@@ -212,10 +212,10 @@ def _across(tensor: Tensor, target: torch.device, inlet: torch.Stream) -> Tensor
 
 def time_departures(timer: Timer, device: torch.device) -> None:
     """`timer` runs from the end of the device's work so far until its async copies have left."""
-    marks = _side(device, "marks")  # both of a timer's events must be of one stream's context
+    marks = side_stream(device, "marks")  # both of a timer's events must be of one stream's context
     marks.wait_stream(current_stream(device))
     timer.start(marks)
-    marks.wait_stream(_side(device, "out"))
+    marks.wait_stream(side_stream(device, "out"))
     timer.stop(marks)
 
 
@@ -232,10 +232,10 @@ def as_of(events: Mapping[torch.device, Sequence[torch.Event]]) -> Iterator[None
         with Streams(events).kept():
             for device, own in events.items():
                 for event in own:
-                    _side(device, "early").wait_event(event)
+                    side_stream(device, "early").wait_event(event)
                 with torch.accelerator.device_index(device.index):
-                    torch.accelerator.set_stream(_side(device, "early"))
+                    torch.accelerator.set_stream(side_stream(device, "early"))
             yield
     finally:
         for device in events:
-            current_stream(device).wait_stream(_side(device, "early"))
+            current_stream(device).wait_stream(side_stream(device, "early"))

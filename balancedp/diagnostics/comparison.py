@@ -17,6 +17,7 @@ from balancedp.batchnorm.interception import variance_floor
 from balancedp.batchnorm.pooling import uses_batch_statistics
 from balancedp.hardware.randomness import RandomState
 from balancedp.planning.plan import Plan
+from balancedp.pooling.bare import fetching
 from balancedp.probe.monitor import OpMonitor
 from balancedp.probe.sandbox import Sandbox
 from balancedp.probe.side_effects import SideEffects
@@ -62,14 +63,15 @@ def held_still() -> OpMonitor:
 def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
     """The comparison uses the first `size` samples."""
     batch, settings, effects = request.batch, request.settings, SideEffects()
-    sandbox = Sandbox(request.snapshot, settings.first_device, effects)
+    sandbox = Sandbox(request, settings.first_device, effects)
     whole_leaves = batch.leaves if batch.layout.doubt else batch.shard(0, 0, size)
     replica = sandbox.replica(private=True)
     with contextlib.ExitStack() as stack:
         stack.callback(replica.release)
         for device in set(settings.devices):
             stack.callback(RandomState(device, host=True).restore)
-        with sandbox.watched(still=True) as monitor:
+        fetches = fetching(replica.module, settings.first_device) if request.fetched else None
+        with sandbox.watched(still=True) as monitor, fetches or contextlib.nullcontext():
             if request.snapshot.batch_norm:
                 _freeze_batchnorm(request, replica, sandbox.inputs(whole_leaves))
             restore = _saved(request.snapshot, replica)

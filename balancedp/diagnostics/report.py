@@ -4,12 +4,15 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from torch import nn
+
 from balancedp.comm.peers import THROUGH_HOST
-from balancedp.hardware.devices import card_of, device_name
+from balancedp.hardware.devices import CPU, card_of, device_name
 from balancedp.hardware.memory import format_bytes, free_memory
 from balancedp.hardware.symptoms import symptoms
 from balancedp.planning.history import Timing
 from balancedp.planning.plan import Plan
+from balancedp.pooling.owners import owned_bytes
 from balancedp.reduce import reduction_path
 from balancedp.request.settings import Settings
 from balancedp.runtime.record import RecentSteps, StepRecord
@@ -19,10 +22,11 @@ Figures = dict[str, float]  # of one device or rank; what is not known is left o
 COLUMNS = ("samples", "share", "passes", "samples/s", "idle")
 
 
-def describe_call(settings: Settings, last: StepRecord | None) -> str:
+def describe_call(settings: Settings, last: StepRecord | None, module: nn.Module) -> str:
+    pooled = _describe_pool(settings, last, module) if settings.pool_memory else []
     if last is None:
         devices = ", ".join(map(device_name, settings.devices))
-        return f"No call yet, so nothing is measured. Devices: {devices}."
+        return "\n".join([f"No call yet, so nothing is measured. Devices: {devices}.", *pooled])
     schedule = last.schedule
     figures = _device_figures(schedule, None if last.timer is None else last.timer.timing())
     rows: list[Sequence[str]] = [("device", *COLUMNS, "pass needs", "free")]
@@ -45,7 +49,7 @@ def describe_call(settings: Settings, last: StepRecord | None) -> str:
             by_user = len(pieces) <= -(-sum(pieces) // budget.limit)
             cause = "max_micro_batch" if by_user else "its memory"
             lines.append(f"{device} runs micro-batches because of {cause}.")
-    lines += hindrances(settings)
+    lines += pooled + hindrances(settings)
     lines.append(f"Reduction: {reduction_path(settings.first_device)}.")
     return "\n".join(lines)
 
@@ -60,6 +64,8 @@ def call_figures(settings: Settings, steps: RecentSteps) -> Figures:
     for device, own, budget in zip(devices, figures, last.schedule.budgets, strict=True):
         if math.isfinite(budget.free):  # asking the driver again is too slow for every step
             own["free_bytes"] = budget.free * devices.count(device)
+    for k, size in last.fetched.items():
+        figures[k]["fetched_bytes"] = size
     return flattened(dict(zip(names, figures, strict=True)))
 
 
@@ -107,6 +113,19 @@ def hindrances(settings: Settings) -> list[str]:
     for first, second in itertools.combinations(devices, 2):
         if (first, second) in THROUGH_HOST:
             lines.append(f"Copies between {first} and {second} go through the host.")
+    return lines
+
+
+def _describe_pool(settings: Settings, last: StepRecord | None, module: nn.Module) -> list[str]:
+    owned, lines = owned_bytes(module), []
+    for device in dict.fromkeys([*settings.devices, *owned]):
+        name = "The host" if device == CPU else str(device)
+        part = owned[device] / max(owned.total(), 1)
+        line = f"{name} owns {format_bytes(owned[device])} of parameters ({part:.0%})"
+        fetched = {} if last is None else last.fetched
+        if sizes := [size for k, size in fetched.items() if settings.devices[k] == device]:
+            line += f", and fetched {format_bytes(max(sizes))} in each pass"
+        lines.append(f"{line}.")
     return lines
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from balancedp.planning.reads import NO_READS, PassReads
 from balancedp.planning.solver import Floats
 
 UNLIMITED = 1 << 40  # samples
@@ -36,6 +37,7 @@ class Footprint:
     per_sample: Floats
     result: float  # bytes that each sample adds to what the pass returns
     rough: bool = False  # from one size only, so fixed costs are charged to the samples
+    reads: PassReads = NO_READS  # of the weights that are fetched
 
     @classmethod
     def fit(cls, traces: Sequence[Trace], result: float) -> "Footprint":

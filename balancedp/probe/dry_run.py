@@ -49,7 +49,7 @@ class DryRun:
         self.precise = True  # without autocast, and with no graph through the module
         self.epsilon = 0.0  # of the coarsest type in use since this was last reset
         self._effects, self._filled = effects, False
-        self._sandbox = Sandbox(request.snapshot, device, effects)
+        self._sandbox = Sandbox(request, device, effects)
         self._replicas: list[Replica] = []
 
     def close(self) -> None:

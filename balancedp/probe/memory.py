@@ -6,6 +6,7 @@ The allocator's own peak would do, but resetting it would take it from the user.
 import contextlib
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from balancedp.batch.graph import leaves_behind
 from balancedp.batch.rules import find_loss
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.batchnorm.interception import BatchNormMode, NormCall
+from balancedp.comm.fetched_weight import FetchedWeight
 from balancedp.comm.param_uses import ParamUses
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.footprint import Footprint, Trace
+from balancedp.planning.reads import NO_READS, PassReads, Read
 from balancedp.probe.outputs import spread
 from balancedp.probe.sandbox import Sandbox
 from balancedp.probe.side_effects import SideEffects
@@ -51,7 +54,8 @@ class MemoryTracker(DispatchMode):
         before = self._level
         for tensor in tensors_in(result):
             key = storage_id(tensor)
-            if tensor.device == self._device and key not in given and key not in self._alive:
+            new = key not in given and key not in self._alive
+            if new and not isinstance(tensor, FetchedWeight) and tensor.device == self._device:
                 self._follow(key, tensor.untyped_storage())
         if self._level != before:
             self.levels.append(self._level)
@@ -82,20 +86,21 @@ def measure(
     A unit is `multiple_of` samples. What the passes show is added to `uses`.
     """
     unit = min(request.settings.multiple_of, request.batch.size)
-    traces, result = list[Trace](), 0.0
+    traces, result, reads = list[Trace](), 0.0, NO_READS
     with torch.inference_mode(False), torch.set_grad_enabled(request.caller.grad):
-        sandbox = Sandbox(request.snapshot, device, effects)
+        sandbox = Sandbox(request, device, effects)
         for count in counts:
             starts = spread(range(request.batch.size), unit, count)
             try:
-                trace, returned = _trace(request, sandbox, effects, starts, unit, loss_inside, uses)
+                found = _trace(request, sandbox, effects, starts, unit, loss_inside, uses)
             except Exception as error:
                 if not traces or not is_out_of_memory(error):
                     raise
                 break
+            trace, returned, reads = found
             result = returned / trace.samples
             traces.append(trace)
-    return Footprint.fit(traces, result)
+    return replace(Footprint.fit(traces, result), reads=reads)
 
 
 def _trace(
@@ -106,10 +111,12 @@ def _trace(
     unit: int,
     loss_inside: bool,
     uses: ParamUses,
-) -> tuple[Trace, int]:
+) -> tuple[Trace, int, PassReads]:
     with torch.no_grad():
         leaves = sandbox.inputs(request.batch.select([(start, unit) for start in starts]))
-    replica, tracker = sandbox.replica(), MemoryTracker(sandbox.device)
+    replica, tracker = sandbox.replica(discarding=True), MemoryTracker(sandbox.device)
+    in_forward, in_backward = list[Read](), list[Read]()
+    sandbox.fetcher.log = in_forward
     norms = BatchNormMode(NormCall.moments) if request.synchronised else contextlib.nullcontext()
     try:
         with sandbox.watched(still=False), tracker, contextlib.ExitStack() as stack:
@@ -120,7 +127,7 @@ def _trace(
                 del given
                 if loss_inside:
                     value = replica.loss_fn(value, *target)
-            forward = list(tracker.levels)
+            forward, sandbox.fetcher.log = list(tracker.levels), in_backward
             results = tensors_in(value, result=True)
             returned = sum(tensor.numel() * tensor.itemsize for tensor in results)
             roots = [tensor for tensor in results if tensor.requires_grad]
@@ -130,7 +137,7 @@ def _trace(
             external = any(
                 id(leaf) not in own and not tracker.has_made(leaf)
                 for leaf in leaves_behind(roots)
-                if leaf.numel()
+                if leaf.numel() and not isinstance(leaf, FetchedWeight)
             )
             effects.external |= external
             if loss_inside and roots:
@@ -138,9 +145,10 @@ def _trace(
                     roots = [find_loss(value, "loss_fn")[1]]
             # A backward pass would leave gradients in the external tensors.
             if roots and (external or not _backward(roots)):
-                grads = sum(p.numel() * p.itemsize for p in replica.params if p.requires_grad)
+                grads = sum(p.numel() * p.itemsize for p in request.copied if p.requires_grad)
                 tracker.levels.append(max(forward) * 3 // 2 + grads)
-        return Trace(len(starts) * unit, forward, tracker.levels[len(forward) :]), returned
+        trace = Trace(len(starts) * unit, forward, tracker.levels[len(forward) :])
+        return trace, returned, PassReads(tuple(in_forward), tuple(in_backward))
     finally:
         tracker.close()
         replica.release()

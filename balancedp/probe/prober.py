@@ -16,6 +16,7 @@ from balancedp.batch.infer import merge
 from balancedp.batch.mixing import ANY_READ
 from balancedp.batch.rules import Count, Join
 from balancedp.batch.tree import Path
+from balancedp.comm.stand_ins import lacked_storage
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.fitness import why_unfit
 from balancedp.hardware.memory import free_memory, is_out_of_memory, release_cache
@@ -184,7 +185,7 @@ class Prober:
 
     def _on_host(self, job: _Job[Observation]) -> Observation | None:
         snapshot = self._request.snapshot
-        copied = sum(t.numel() * t.itemsize for t in (*snapshot.params, *snapshot.buffers))
+        copied = sum(t.numel() * t.itemsize for t in (*self._request.copied, *snapshot.buffers))
         if CPU in self._request.settings.devices or 4 * copied > free_memory(CPU):
             return None
         seen = self._run(0, CPU, job)
@@ -202,6 +203,10 @@ class Prober:
             return seen
         if isinstance(seen, BadCountError) or not isinstance(seen, Exception):
             raise seen
+        if effects.fetchable(self._request.fetched) and lacked_storage(seen):
+            self._known.effects.needs_storage = True
+            del seen
+            return self._run(device_index, device, job)
         seen.__context__ = seen.__cause__ = None  # its frames hold the probe's tensors
         return seen.with_traceback(None)
 

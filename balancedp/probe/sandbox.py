@@ -10,6 +10,8 @@ from balancedp._torch_compat import storage_id
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors
 from balancedp.comm.copies import send
+from balancedp.comm.fetched_weight import FetchedWeight, WeightAccess, for_one_pass, stand_in
+from balancedp.comm.fetcher import Fetcher
 from balancedp.comm.flat_buffers import send_all
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.randomness import RandomState
@@ -17,26 +19,40 @@ from balancedp.probe.monitor import OpMonitor
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.buffers import constant_positions, mark_written
 from balancedp.replica.replica import Replica
-from balancedp.replica.snapshot import ModuleSnapshot
+from balancedp.request.request import Request
 
 
 class Sandbox:
     """A sandbox makes throwaway replicas on one device."""
 
-    def __init__(
-        self, snapshot: ModuleSnapshot, device: torch.device, effects: SideEffects
-    ) -> None:
-        self.device, self._snapshot, self._effects = device, snapshot, effects
-        self._params = send_all(snapshot.params, device)
+    def __init__(self, request: Request, device: torch.device, effects: SideEffects) -> None:
+        snapshot = self._snapshot = request.snapshot
+        self.device, self._effects = device, effects
+        fetched = {k: snapshot.params[k] for k in effects.fetchable(request.fetched)}
+        self.fetcher = Fetcher(device, fetched)
+        self._access = WeightAccess(self.fetcher, _Discarding())
+        copied = [param for k, param in enumerate(snapshot.params) if k not in fetched]
+        copies = iter(send_all(copied if fetched else snapshot.params, device))
+        self._params = [
+            param.detach() if k in fetched else next(copies)
+            for k, param in enumerate(snapshot.params)
+        ]
         self._state = [send(buffer, device) for buffer in snapshot.buffers]
         self._own: set[int] = set()  # storages that nobody else has
         self._handed: list[Tensor] = []  # the latest replica's parameters
         self._handed_buffers: list[Tensor] = []  # and its buffers
 
-    def replica(self, *, private: bool = False) -> Replica:
-        """Unless it is `private`, it shares the constant buffers and must run inside `watched`."""
-        pairs = zip(self._params, self._snapshot.params, strict=True)
-        params = [copy.data.requires_grad_(original.requires_grad) for copy, original in pairs]
+    def replica(self, *, private: bool = False, discarding: bool = False) -> Replica:
+        """Unless it is `private`, it shares the constant buffers and must run inside `watched`.
+
+        A private one has the fetched weights where they are. A `discarding` one keeps none of
+        their gradients.
+        """
+        params = [copy.data for copy in self._params]
+        for k in () if private else self.fetcher.weights:
+            params[k] = stand_in(self._access, k)
+        params = list(map(Tensor.requires_grad_, params, self._snapshot.params.requires_grad))
+        params = for_one_pass(params) if discarding else params
         shared = () if private else constant_positions(self._snapshot)
         buffers = [t.data if k in shared else t.clone() for k, t in enumerate(self._state)]
         self._own.update(storage_id(t) for k, t in enumerate(buffers) if k not in shared)
@@ -47,6 +63,7 @@ class Sandbox:
         """From now on, trainable parameters that are all 0, such as a new gate, are not."""
         for k in self._snapshot.params.trainable:
             self._params[k] = unless_zero(self._params[k])
+        self.fetcher.weights = {k: self._params[k] for k in self.fetcher.weights}
 
     def inputs(self, leaves: Leaves) -> Leaves:
         """The results are copies that are cut off from the user's graph."""
@@ -73,7 +90,7 @@ class Sandbox:
             self._effects.draws_on_device |= drew
             self._effects.draws_on_host |= state.host_has_drawn() or (drew and self.device == CPU)
             self._effects.loss_writes_outside |= in_loss and monitor.wrote_outside
-            self._effects.written.update(self._rebound())
+            self._effects.written.update(self._rebound(), self.fetcher.written)
             self._note_buffers(monitor.written - {0})
             state.restore()
             monitor.undo()
@@ -87,12 +104,29 @@ class Sandbox:
 
     def _rebound(self) -> list[int]:
         """These parameters were given other data, as in `p.data = ...`, which is no operation."""
-        pairs = enumerate(zip(self._handed, self._params, strict=False))
+        handed = enumerate(zip(self._handed, self._params, strict=False))
+        pairs = [(k, pair) for k, pair in handed if not isinstance(pair[0], FetchedWeight)]
         moved = [k for k, (now, before) in pairs if storage_id(now) != storage_id(before)]
+        # bitsandbytes casts a bias this way, and each replica can do that for itself.
+        moved = [k for k in moved if not _is_cast(self._handed[k], self._params[k])]
         # cuDNN moves an RNN's parameters into one block, with their values unchanged.
         rnns = [m for m in self._snapshot.modules if moved and isinstance(m, torch.nn.RNNBase)]
         flattened = {id(param) for rnn in rnns for param in rnn.parameters()}
         return [k for k in moved if id(self._snapshot.params[k]) not in flattened]
+
+
+class _Discarding:
+    """This sink takes every gradient, as the owners' sums will."""
+
+    def add(self, *_: object) -> bool:
+        return True
+
+    add_rows = add
+
+
+def _is_cast(now: Tensor, before: Tensor) -> bool:
+    alike = now.device == before.device and now.layout == before.layout == torch.strided
+    return alike and now.dtype != before.dtype and torch.equal(now, before.to(now.dtype))
 
 
 def unless_zero(tensor: Tensor) -> Tensor:

@@ -32,6 +32,11 @@ class SideEffects:
     external: bool = False  # gradients flow to tensors outside the module, loss and arguments
     collective: bool = False  # it communicates with other processes
     reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
+    needs_storage: bool = False  # a kernel of its own takes a weight's address
+
+    def fetchable(self, positions: frozenset[int]) -> frozenset[int]:
+        """The result leaves out the parameters that a pass must have a copy of."""
+        return frozenset() if self.needs_storage else positions - self.written
 
     def race_in_backward(self, devices: Collection[torch.device]) -> bool:
         """A checkpoint sets the CPU's generator to recompute, whichever device it runs on."""

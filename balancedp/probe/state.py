@@ -55,7 +55,7 @@ class StateProbe:
     def _compare(self, first: Span, second: Span) -> dict[Hashable, Dependence]:
         device = self._request.settings.devices[self._piece.device_index]
         with torch.inference_mode(False), torch.set_grad_enabled(self._request.caller.grad):
-            sandbox = Sandbox(self._request.snapshot, device, SideEffects())
+            sandbox = Sandbox(self._request, device, SideEffects())
             one, other = self._observe(sandbox, first, again=True), self._observe(sandbox, second)
             return {
                 subject: replace(

@@ -27,7 +27,11 @@ def rebind(value: Any, replacements: Mapping[int, Any], depth: int = _DEPTH) -> 
         return value if new is None else MethodType(*new)
     if type(value) is functools.partial:
         new = _each([value.func, value.args, value.keywords], replacements, depth)
-        return value if new is None else functools.partial(new[0], *new[1], **new[2])
+        if new is None:
+            return value
+        duplicate = functools.partial(new[0], *new[1], **new[2])
+        vars(duplicate).update(rebind(vars(value), replacements, depth + 1))  # for its signature
+        return duplicate
     if isinstance(value, FunctionType):
         return _function(value, replacements, depth)
     if type(value) in (list, tuple) and not _is_data(value):

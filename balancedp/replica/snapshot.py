@@ -203,19 +203,26 @@ class ModuleSnapshot:
     def _structure(self) -> Hashable:
         return *self._traits, *((p.requires_grad, p.dtype, p.numel()) for p in self.params)
 
-    def check_device(self) -> None:
+    def check_device(self, *, pooled: bool) -> None:
+        """A `pooled` module's parameters may be anywhere."""
         first = self._first_device
         if self.devices <= {first}:
             return
-        own = (*self.params[: self._own_params], *self.buffers[: self.own_buffers])
+        own = (*self.params[: 0 if pooled else self._own_params], *self.buffers[: self.own_buffers])
         stray = next((tensor for tensor in own if tensor.device != first), None)
         if stray is not None:
             named = (*self.module.named_parameters(), *self.module.named_buffers())
             name = next((name for name, tensor in named if tensor is stray), "a tensor")
+            if pooled:
+                raise RuntimeError(
+                    f"the module's buffers must be on device_ids[0], which is {first}, but {name} "
+                    f"is on {stray.device}. Set pool_memory = True again to place the module anew."
+                )
             raise RuntimeError(
                 f"the module must be on device_ids[0], which is {first}, but {name} is on "
                 f"{stray.device}. Call .to({str(first)!r}) on the module or the wrapper, or "
-                f"put {str(stray.device)!r} first in device_ids."
+                f"put {str(stray.device)!r} first in device_ids. If it is too large for one "
+                "device, or was loaded with a device_map, pass pool_memory=True."
             )
 
     def _add(self, module: nn.Module | None, prefix: str) -> None:

@@ -86,7 +86,7 @@ class RequestBuilder:
         settings = self._settings
         several = len(settings.devices) > 1
         if not settings.in_place:
-            snapshot.check_device()
+            snapshot.check_device(pooled=settings.pool_memory)
         if snapshot.lazy and (several or runs_backward):
             raise RuntimeError(
                 "the module has lazy parameters, which each replica would initialise differently. "

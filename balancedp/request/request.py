@@ -19,10 +19,13 @@ from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
 from balancedp.batch.split import Batch, Leaves
 from balancedp.batch.tracing import ScalarTracer
 from balancedp.batch.tree import Path, tensors_in, transform
+from balancedp.comm.fetched_weight import FetchedWeight
+from balancedp.comm.tensor_list import TensorList
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.caller import CallerState
+from balancedp.request.fetched import fetched_positions
 from balancedp.request.quiet_layers import quiet_layers, untraced
 from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
@@ -67,6 +70,21 @@ class Request:
     @property
     def synchronised(self) -> bool:
         return self.settings.sync_batchnorm and self.snapshot.batch_norm
+
+    @cached_property
+    def fetched(self) -> frozenset[int]:
+        """These are the positions of the parameters that are fetched for each use."""
+        if not self.settings.pool_memory:
+            return frozenset()
+        return self.snapshot.params.kept("fetched", partial(fetched_positions, self.snapshot))
+
+    @cached_property
+    def copied(self) -> TensorList:
+        """These are the other parameters, of which each device gets a copy."""
+        params = self.snapshot.params
+        if not self.fetched:
+            return params
+        return params.part(tuple(k for k in range(len(params)) if k not in self.fetched))
 
     @cached_property
     def sample_size(self) -> float:
@@ -130,8 +148,10 @@ class Request:
                     piece.value = _call_loss(replica.loss_fn, piece.value, target, spec)
                 if self.scale_loss is not None:
                     behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
-                    found = {id(leaf): leaf for leaf in behind if leaf.numel()}
-                    piece.external = bool(found and found.keys() - map(id, replica.params))
+                    found = {
+                        id(t) for t in behind if t.numel() and not isinstance(t, FetchedWeight)
+                    }
+                    piece.external = bool(found and found.difference(map(id, replica.params)))
         if watch is not None:
             watch.check(spec.mixing or (), range(piece.size))
         if spec.traced:

@@ -35,10 +35,11 @@ class Settings:
     max_micro_batch: tuple[int | None, ...]
     reserve_memory: tuple[int | None, ...]
     sync_batchnorm: bool
+    pool_memory: bool = False
 
     @property
     def first_device(self) -> torch.device:
-        """The first device is where the module's own tensors are."""
+        """The first device is where the module's own tensors are, unless they are pooled."""
         return self.devices[0]
 
     @classmethod
@@ -55,10 +56,9 @@ class Settings:
                 f"loss_fn must be a function or a loss module, got {loss_fn!r}. Pass something "
                 "to call as loss_fn(output, target), such as nn.CrossEntropyLoss()."
             )
-        if not isinstance(given["sync_batchnorm"], bool):
-            raise TypeError(
-                f"sync_batchnorm must be True or False, got {given['sync_batchnorm']!r}."
-            )
+        for name in ("sync_batchnorm", "pool_memory"):
+            if not isinstance(given.get(name, False), bool):
+                raise TypeError(f"{name} must be True or False, got {given[name]!r}.")
         step = integer("multiple_of", given["multiple_of"], least=1)
         # Lists that were written for the absent accelerators are still checked against them.
         count = _Count(named if in_place else len(devices), each)
@@ -81,6 +81,8 @@ class Settings:
             max_micro_batch=caps[: len(devices)],
             reserve_memory=reserves[: len(devices)],
             sync_batchnorm=given["sync_batchnorm"],
+            # CPU workers have one memory between them.
+            pool_memory=given.get("pool_memory", False) and set(devices) != {CPU},
         )
 
 

@@ -19,11 +19,12 @@ from balancedp._torch_compat import (
 )
 from balancedp.comm.bucket_sender import BucketSender
 from balancedp.comm.buckets import Bucket
-from balancedp.comm.copies import run_last
+from balancedp.comm.copies import run_last, send
 from balancedp.comm.grad_reducer import GradReducer
 from balancedp.comm.gradients import Gradients, has_own_node
 from balancedp.comm.streams import Streams
 from balancedp.comm.tensor_list import TensorList
+from balancedp.runtime.pool import WeightPool
 from balancedp.runtime.shard import Shard
 from balancedp.runtime.transaction import Transaction
 from balancedp.scheduler.timing import StepTimer
@@ -37,6 +38,8 @@ class _Reductions:
     devices: dict[int, torch.device]  # by device index
     streams: Streams
     transaction: Transaction
+    pool: WeightPool | None
+    pooled: dict[int, int]  # for each of `params` that is fetched, its position in the pool
     timer: StepTimer | None = None
     buckets: Sequence[Bucket] = ()
     _open: dict[int, tuple[GradReducer, list[Gradients]]] = field(default_factory=dict)
@@ -63,10 +66,18 @@ class _Reductions:
                 sender.send_rest(own, None if timer is None else timer.tails[k])
             sums = None if timer is None else timer.sums
             totals = reducer.reduce(replicas, [1.0] * len(replicas), sums)
+            if self.pool is not None:
+                self._add_owners_sums(self.pool, totals)
         if timer is not None:
             timer.backward.whole.stop()
         self.transaction.gradients_leave()
         return totals
+
+    def _add_owners_sums(self, pool: WeightPool, totals: Gradients) -> None:
+        for k, total in zip(self.pooled, pool.take(self.pooled.values()), strict=True):
+            if total is not None:
+                total, other = send(total, self.params[k].device), totals[k]
+                totals[k] = total if other is None else total + other
 
 
 def attach_params(
@@ -76,24 +87,29 @@ def attach_params(
     transaction: Transaction,
     timer: StepTimer | None,
     early_buckets: Callable[[Collection[int]], list[list[Bucket]]],
+    pool: WeightPool | None,
 ) -> list[Shard]:
     """The new shards' gradients are summed into those of `params`.
 
     `early_buckets` gives those that may leave during backward, without the given positions.
     """
     apart = {k for k in params.trainable if has_own_node(params[k])}
+    pooled = () if pool is None else pool.trained
+    apart.update(() if pool is None else pool.hosted())  # so they come back one at a time
     together = [k for k in params.trainable if k not in apart]
     devices = {shard.device_index: shard.device for shard in shards}
     copies = [list(shard.params) for shard in shards]
     for k in sorted(apart):
         own = [[each[k]] for each in copies]
-        _tie(_Reductions(TensorList([params[k]]), devices, streams, transaction), own, [0], [])
+        alone = TensorList([params[k]]), devices, streams, transaction
+        _tie(_Reductions(*alone, pool, {0: k} if k in pooled else {}), own, [0], [])
         for each, (tied,) in zip(copies, own, strict=True):
             each[k] = tied
     if together:
         early = early_buckets(apart)
         buckets = [bucket for own_buckets in early for bucket in own_buckets]
-        reductions = _Reductions(params, devices, streams, transaction, timer, buckets)
+        rest = {k: k for k in pooled if k not in apart}
+        reductions = _Reductions(params, devices, streams, transaction, pool, rest, timer, buckets)
         _tie(reductions, copies, together, early)
         for replica, shard in enumerate(shards):
             shard.incoming.send_gradients_to(partial(reductions.sender, replica))

@@ -24,6 +24,7 @@ class CallContext:
     ) -> None:
         self.request, self.effects, self.compiled_shapes = request, cached.effects, cached.shapes
         self.uses = cached.uses
+        self.restarted: set[int] = set()  # devices for whose sake the step has begun again
         self.workers, self.memory, self.throughput, self.warn = workers, memory, throughput, warn
         self.prober = Prober(request, cached, workers)
         self.scheduler = Scheduler(request, self.prober, self.effects, memory, throughput)

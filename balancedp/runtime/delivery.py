@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from balancedp.batch.rules import find_loss
+from balancedp.comm.copies import send
 from balancedp.comm.gradients import Gradients
 from balancedp.request.request import Request
 
@@ -39,6 +40,13 @@ def deliver(request: Request, targets: Sequence[Tensor], grads: Gradients) -> No
     if root.requires_grad:
         with request.caller.autocast(enabled=False):
             root.backward(root)
+
+
+def deliver_singly(request: Request, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """These gradients wait on the host, since their targets' devices have no room for them all."""
+    while pairs:
+        target, grad = pairs.pop()
+        deliver(request, [target], [send(grad, target.device)])
 
 
 def with_gradients(

@@ -16,8 +16,9 @@ from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.comm.copies import send
+from balancedp.comm.fetched_weight import for_one_pass, with_memory
 from balancedp.comm.incoming import IncomingParams
-from balancedp.comm.lazy_weight import lacked_memory
+from balancedp.comm.stand_ins import lacked_storage
 from balancedp.hardware.memory import is_out_of_memory, release_cache
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.arriving import CompiledRead
@@ -47,6 +48,7 @@ class WorkerReport:
     effects: SideEffects | None = None  # that no probe had seen
     compiled_read: bool = False  # of a parameter that was still on its way, or lazy
     ran_out_of_memory: bool = False
+    restarted: bool = False  # the step, to give its smallest piece a second chance
     shrunk_budget: DeviceBudget | None = None
     host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
     launch_seconds: float = 0.0  # on the wall clock, for its first forward pass
@@ -69,12 +71,18 @@ def forward_piece(
 
     leaves = map_tensors(request.batch.piece(shard.leaves, start, size), own_copy)
     buffers = shard.buffers.for_one_pass(shard.device)
-    replica = Replica(request.snapshot, shard.params, buffers, compiled=compiled)
+    params = shard.params
+    if shard.access is not None:
+        shard.access.fetcher.begin_pass()
+        params = for_one_pass(params)
+    replica = Replica(request.snapshot, params, buffers, compiled=compiled)
     piece = Piece(shard.device_index, shard.start + start, size, None)
     try:
         _await_params(shard.incoming, replica, leaves)
         with around(replica):
             request.run(spec, replica, leaves, piece)
+        if shard.access is not None:
+            piece.value = map_tensors(piece.value, with_memory, result=True)
     except BaseException:
         replica.release()
         raise
@@ -104,8 +112,13 @@ class DeviceStep:
     stop: threading.Event  # another worker has failed
     compiled: bool
 
-    def each_piece(self, run: Callable[[int, int], T], *, elastic: bool) -> list[T]:
-        """This calls `run(start, size)` over the shard. If `elastic`, pieces shrink to fit."""
+    def each_piece(
+        self, run: Callable[[int, int], T], *, elastic: bool, spoilt: Callable[[], bool] = bool
+    ) -> list[T]:
+        """This calls `run(start, size)` over the shard. If `elastic`, pieces shrink to fit.
+
+        A failed piece has `spoilt` the step if some of its gradients are in the owners' sums.
+        """
         index, schedule, report = self.shard.device_index, self.schedule, self.report
         queue, budget = deque(schedule.plan.micro_batches[index]), schedule.budgets[index]
         results, start, second_chance = [], 0, True
@@ -114,8 +127,11 @@ class DeviceStep:
             try:
                 results.append(run(start, size))
             except Exception as error:
-                if self.shard.incoming.lazy and lacked_memory(error):
+                if self.shard.incoming.lazy and lacked_storage(error):
                     report.compiled_read = True
+                    raise ReplanError from None
+                if self.shard.access is not None and lacked_storage(error):
+                    report.effects = SideEffects(needs_storage=True)
                     raise ReplanError from None
                 if not is_out_of_memory(error):
                     raise
@@ -125,13 +141,19 @@ class DeviceStep:
                 continue
             # Only here, past the handler, are the failed pass's tensors free.
             report.ran_out_of_memory = True
+            if self.shard.access is not None:
+                self.shard.access.fetcher.release()
             release_cache(self.shard.device)
             if size <= budget.granularity.least and second_chance and not schedule.whole_shards:
                 second_chance = False
-                continue
+                if not spoilt():
+                    continue
+                if index not in self.call.restarted:
+                    report.restarted = True
+                    raise ReplanError
             budget = self.call.memory.shrunk(self.call.request, index, size, budget)
             report.shrunk_budget = budget
-            if not (elastic and schedule.whole_shards is None and budget.ceiling):
+            if spoilt() or not (elastic and schedule.whole_shards is None and budget.ceiling):
                 raise ReplanError
             queue = deque(budget.pieces(self.shard.size - start))
         return results

@@ -14,7 +14,8 @@ from balancedp.batch.tree import Path, tensors_in
 from balancedp.comm.bucket_sender import BucketSender
 from balancedp.comm.copies import send
 from balancedp.comm.grad_reducer import GradReducer
-from balancedp.comm.gradients import Coefficients
+from balancedp.comm.gradients import Coefficients, Gradients
+from balancedp.comm.owner_sums import GradientSender
 from balancedp.comm.side_streams import as_of
 from balancedp.hardware.events import current_stream
 from balancedp.hardware.timer import Timer
@@ -22,7 +23,7 @@ from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
 from balancedp.request.request import Request
 from balancedp.runtime.context import CallContext
-from balancedp.runtime.delivery import NO_GRADIENT, deliver
+from balancedp.runtime.delivery import NO_GRADIENT, deliver, deliver_singly
 from balancedp.runtime.device_step import DeviceStep
 from balancedp.runtime.record import StepRecord
 from balancedp.runtime.replicas import ReplicaSet
@@ -48,7 +49,8 @@ class FusedExecutor:
         self._reducer = GradReducer(params, buckets, [shard.device for shard in shards])
         for shard, sender in zip(shards, self._reducer.senders, strict=True):
             k, step = shard.device_index, replicas.device_step(shard)
-            self._devices[k] = FusedPasses(step, scales[k], sender)
+            to_owners = None if replicas.pool is None else replicas.pool.sender(k)
+            self._devices[k] = FusedPasses(step, scales[k], sender, to_owners)
 
     def compute(self) -> list[Piece]:
         jobs, timer = self._devices.items(), self._replicas.timer
@@ -66,6 +68,7 @@ class FusedExecutor:
             # The first device sums what has arrived while the others still compute.
             with as_of(_counted(devices) if self._reducer.has_arrivals else {}):
                 coefficients = corrections(devices, settings.first_device)
+            summed = self._take_sums(devices)
             del devices  # the copies of the parameters make room for the reduction
             grads = self._reducer.reduce(sums, coefficients, self._replicas.timer.sums)
             grads += [
@@ -73,15 +76,26 @@ class FusedExecutor:
                 for k, own in enumerate(sums)
                 for grad in own[len(params) :]
             ]
+            hosted = _merge(summed, grads, params)
             loss = self._replicas.join(
                 pieces, lambda parts: [send(part, settings.output_device) for part in parts]
             )
         self._replicas.timer.forward.whole.stop()
         self._transaction.on_commit(partial(deliver, self._request, [*params, *inputs], grads))
+        if hosted:
+            self._transaction.on_commit(partial(deliver_singly, self._request, hosted))
         return loss
 
     def finish(self) -> StepRecord:
         return self._replicas.finish()
+
+    def _take_sums(self, devices: Sequence["FusedPasses"]) -> dict[int, Tensor]:
+        if (pool := self._replicas.pool) is None:
+            return {}
+        divisor = _divisor(devices, self._request.settings.first_device) if pool.trained else None
+        pairs = zip(pool.trained, pool.take(pool.trained, divisor), strict=True)
+        pool.close()
+        return {k: total for k, total in pairs if total is not None}
 
 
 class FusedPasses:
@@ -92,7 +106,14 @@ class FusedPasses:
     coefficients put that right.
     """
 
-    def __init__(self, step: DeviceStep, scale: Tensor, sender: BucketSender) -> None:
+    def __init__(
+        self,
+        step: DeviceStep,
+        scale: Tensor,
+        sender: BucketSender,
+        to_owners: GradientSender | None = None,
+    ) -> None:
+        self._to_owners, self._kept = to_owners, 0  # and its count after the latest good piece
         self.step, self._request, self._scale, self._sender = step, step.call.request, scale, sender
         shard = step.shard
         self.inputs = tensors_in(shard.leaves)
@@ -106,7 +127,7 @@ class FusedPasses:
         self.differentiable = False
 
     def run(self, tail: Timer) -> list[Piece]:
-        pieces = self.step.each_piece(self.forward_backward, elastic=True)
+        pieces = self.step.each_piece(self.forward_backward, elastic=True, spoilt=self._is_spoilt)
         self._sender.send_rest(self.accumulator.sums, tail)
         return pieces
 
@@ -119,7 +140,8 @@ class FusedPasses:
             if last:
                 self.counted = current_stream(shard.device).record_event()
             if loss is not None:
-                with self._sending(only=size == shard.size) if last else nullcontext():
+                sending = self._sending(only=size == shard.size) if last else nullcontext()
+                with sending, self._summing():
                     (loss * self._scale).backward()
             piece.value = self.step.detached(piece.value)
             self.accumulator.keep()
@@ -129,6 +151,7 @@ class FusedPasses:
             raise
         finally:
             replica.release()
+        self._kept = self._to_owners.count if self._to_owners else 0
         self._accept(count, accept)
         return piece
 
@@ -152,6 +175,23 @@ class FusedPasses:
                 yield
         finally:
             incoming.send_gradients_to(lambda: None)
+
+    @contextmanager
+    def _summing(self) -> Iterator[None]:
+        """The owners' sums take the guess back out, so that all devices' terms have one scale."""
+        access, sender = self._shard.access, self._to_owners
+        if access is None or sender is None:
+            yield
+            return
+        access.sink, sender.factor = sender, 1.0 if self.guess is None else self.guess
+        try:
+            yield
+        finally:
+            access.sink = None
+            sender.flush()
+
+    def _is_spoilt(self) -> bool:
+        return self._to_owners is not None and self._to_owners.count > self._kept
 
     def _accept(self, count: Denominator | None, accept: Callable[[], None]) -> None:
         if count is not None:
@@ -202,14 +242,39 @@ def corrections(
     devices: Sequence[FusedPasses], first_device: torch.device, *, partial: bool = False
 ) -> Coefficients:
     """Each device's coefficient is its guess of the whole batch's divisor, over the true one."""
-    guesses = [each.guess for each in devices if each.guess is not None]
-    if not guesses:
+    total = _divisor(devices, first_device, partial=partial)
+    if total is None:
         return [1.0] * len(devices)
-    counts = [count for each in devices for count in each.counts]
-    total = nonzero(whole_divisor(counts, first_device, partial=partial))
+    guesses = [each.guess for each in devices if each.guess is not None]
     if isinstance(total, Tensor):
         return stacked(guesses, first_device, total.dtype) / total
     return [float(guess) / total for guess in guesses]
+
+
+def _divisor(
+    devices: Sequence[FusedPasses], first_device: torch.device, *, partial: bool = False
+) -> Amount | None:
+    """This is the whole batch's. It is None where nobody had to guess it."""
+    if all(each.guess is None for each in devices):
+        return None
+    counts = [count for each in devices for count in each.counts]
+    return nonzero(whole_divisor(counts, first_device, partial=partial))
+
+
+def _merge(
+    summed: dict[int, Tensor], grads: Gradients, params: Sequence[Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """This moves the owners' sums into `grads`. The result has those that are on the host."""
+    hosted = []
+    while summed:
+        k, total = summed.popitem()
+        if (other := grads[k]) is not None:
+            total, grads[k] = total.add_(send(other, total.device)), None
+        if total.device == params[k].device:
+            grads[k] = total
+        else:
+            hosted.append((params[k], total))
+    return hosted
 
 
 def _counted(devices: Sequence[FusedPasses]) -> dict[torch.device, list[torch.Event]]:

@@ -21,6 +21,7 @@ from balancedp.runtime.backward import protect_loss_gradients
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.device_step import DeviceStep
 from balancedp.runtime.gathered_loss import gathered_loss
+from balancedp.runtime.pool import WeightPool
 from balancedp.runtime.recompute import forward_for_recompute
 from balancedp.runtime.record import StepRecord
 from balancedp.runtime.replicas import ReplicaSet
@@ -54,7 +55,7 @@ class GraphExecutor:
         own_threads = self._barrier is None and len(set(devices)) == len(devices)
         timed = whole_batch and request.caller.grad and own_threads
         self._timer = self._replicas.timer if timed else None
-        self._boundary = _OutputBoundary(self._timer)
+        self._boundary = _OutputBoundary(self._timer, self._replicas.pool)
         self._shards: list[Shard] = []
         self._anchors: list[Tensor] = []
 
@@ -62,9 +63,9 @@ class GraphExecutor:
         request, self._shards = self._request, self._replicas.send()
         if request.caller.grad:
             params, streams = request.snapshot.params, request.caller.streams
-            early = self._replicas.early_buckets
+            early, pool = self._replicas.early_buckets, self._replicas.pool
             self._shards = attach_params(
-                params, self._shards, streams, self._transaction, self._timer, early
+                params, self._shards, streams, self._transaction, self._timer, early, pool
             )
 
     def compute(self) -> list[Piece]:
@@ -150,14 +151,16 @@ class GraphExecutor:
 class _OutputBoundary:
     """The boundary is where results leave the replicas. It lives as long as their graph."""
 
-    def __init__(self, timer: StepTimer | None) -> None:
-        self._timer = timer
+    def __init__(self, timer: StepTimer | None, pool: WeightPool | None) -> None:
+        self._timer, self._pool = timer, pool
 
     def reached(self) -> None:
         if self._timer is not None:
             self._timer.begin_scatter()
 
     def passed(self) -> None:
+        if self._pool is not None:
+            self._pool.open_for_backward()
         if self._timer is not None:
             self._timer.begin_backward()
 

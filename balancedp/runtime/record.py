@@ -1,8 +1,10 @@
 """This module keeps what is known of finished steps, for the balancers and the reports."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from balancedp.comm.fetcher import Traffic
 from balancedp.planning.history import Timing
 from balancedp.scheduler.schedule import Schedule
 from balancedp.scheduler.timing import StepTimer
@@ -18,6 +20,13 @@ class StepRecord:
     timer: StepTimer | None = None  # None if the module itself ran
     compiled: bool = True  # whatever torch.compile had wrapped ran compiled
     typical: bool = True  # no retry, and no first copy of frozen parameters, lengthened it
+    traffic: Mapping[int, Traffic] = field(default_factory=dict)  # by device index
+
+    @property
+    def fetched(self) -> dict[int, float]:
+        """These are the bytes that each device has fetched in a pass, with any backward so far."""
+        pieces = self.schedule.plan.micro_batches
+        return {k: each.nbytes / max(len(pieces[k]), 1) for k, each in self.traffic.items()}
 
 
 class RecentSteps:

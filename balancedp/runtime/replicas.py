@@ -33,13 +33,14 @@ from balancedp.request.request import Goal
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.device_step import DeviceStep, WorkerReport
 from balancedp.runtime.module_state import PieceChanges, StateUpdate
+from balancedp.runtime.pool import WeightPool
 from balancedp.runtime.record import StepRecord
 from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import Shard
 from balancedp.runtime.transaction import Transaction
 from balancedp.runtime.workers import blame
 from balancedp.scheduler.budget import room_for_early_gradients
-from balancedp.scheduler.schedule import Schedule
+from balancedp.scheduler.schedule import Schedule, Strategy
 from balancedp.scheduler.timing import StepTimer
 from balancedp.scheduler.wire import can_stream, choose_wire
 
@@ -66,9 +67,11 @@ class ReplicaSet:
         self._reports = {k: WorkerReport() for k in indices}
         self._constants = ConstantVersions(request.snapshot, call.warn)
         self._warnings: dict[Hashable, str] = {}
-        # The compiler cannot follow the mode that synchronises BatchNorm.
+        self._fetched = call.effects.fetchable(request.fetched)
+        self.pool = WeightPool(request, schedule, self._fetched) if self._fetched else None
+        # The compiler cannot follow the mode that synchronises BatchNorm, or a fetched weight.
         self._compiled = bool(request.snapshot.compiled) and not (
-            schedule.recomputed or schedule.spec.eager or request.synchronised
+            schedule.recomputed or schedule.spec.eager or request.synchronised or self._fetched
         )
 
     def send(self) -> list[Shard]:
@@ -95,12 +98,17 @@ class ReplicaSet:
         found = self._broadcaster.send(wire, cache, indices, uses.whole, private=private)
         self.timer.staggered = self._broadcaster.staggered
         hidden = self._call.throughput.link_rate.worth_hiding(self._broadcaster.nbytes)
-        if not (hidden and can_stream(request, uses)):
+        if self._fetched or not (hidden and can_stream(request, uses)):
             self._broadcaster.wait_for_all()
-        return [
+        shards = [
             replace(shard, params=own.tensors, incoming=own)
             for shard, own in zip(shards, found.values(), strict=True)
         ]
+        if self.pool is None:
+            return shards
+        self._transaction.on_rollback(self.pool.close)
+        self.pool.open(with_backward=schedule.strategy is Strategy.FUSED)
+        return list(map(self.pool.supply, shards))
 
     def device_step(self, shard: Shard) -> DeviceStep:
         report = self._reports[shard.device_index]
@@ -124,6 +132,12 @@ class ReplicaSet:
         finally:
             self._broadcaster.finish()
             self._read_reports()
+            if self.pool is not None:
+                self.pool.stop_fetching()
+        if self.pool is not None and (written := self.pool.written):
+            self._call.effects.written |= written
+            outcomes.clear()
+            raise ReplanError
         failed = {k: type(each) for k, each in outcomes.items() if isinstance(each, BaseException)}
         if not failed:
             self._update_state(shared)
@@ -169,7 +183,9 @@ class ReplicaSet:
         plan = Plan(tuple(tuple(reports[k].sizes) if k in reports else () for k in indices))
         retried = any(report.ran_out_of_memory for report in reports.values())
         typical = not retried and len(self._call.memory.frozen_cache.stocked) == self._stocked
-        return StepRecord(replace(self._schedule, plan=plan), self.timer, self._compiled, typical)
+        traffic = {} if self.pool is None else self.pool.traffic
+        schedule = replace(self._schedule, plan=plan)
+        return StepRecord(schedule, self.timer, self._compiled, typical, traffic)
 
     def early_buckets(self, without: Collection[int] = ()) -> list[list[Bucket]]:
         """These are each group's gradients that have room to wait on their owner, once sent."""
@@ -186,9 +202,10 @@ class ReplicaSet:
 
     def _choose_wire(self) -> Wire:
         call, rate = self._call, self._call.throughput.link_rate
-        if call.effects.written:  # each replica needs all of its own
+        # Each replica needs all of its own if it writes them. Beside fetched ones, they are few.
+        if call.effects.written or self._request.fetched:
             call.memory.frozen_cache.clear()
-            return Wire(self._request.snapshot.params.nbytes)
+            return Wire(self._request.snapshot.params.nbytes, fetched=self._fetched)
         return choose_wire(self._request, self._schedule, call.uses, rate, call.memory.frozen_cache)
 
     def _lookups(self, wire: Wire, shards: Sequence[Shard]) -> dict[int, Lookups]:
@@ -239,6 +256,8 @@ class ReplicaSet:
             self._call.uses.hidden |= report.compiled_read
             if report.effects is not None:
                 self._call.effects.merge(report.effects)
+            if report.restarted:
+                self._call.restarted.add(k)
             if report.shrunk_budget is not None:
                 self._call.memory.note_failure(self._request, k, report.shrunk_budget)
 

@@ -22,6 +22,7 @@ from balancedp.runtime.retry import ReplanError, RetryLoop
 from balancedp.runtime.step import run_step
 from balancedp.runtime.transaction import Transaction
 from balancedp.runtime.workers import Workers
+from balancedp.scheduler.budget import pooling_advice
 from balancedp.scheduler.memory import MemoryPlanner
 from balancedp.scheduler.throughput import ThroughputTracker
 
@@ -92,7 +93,11 @@ class Runtime:
         scale_loss: ScaleLoss | None,
     ) -> Any:
         with self.calling(module, args, kwargs, scale_loss) as call:
-            result, record = self._repeats.run(call, lambda: RetryLoop(call).run(self._attempt))
+            try:
+                result, record = self._repeats.run(call, lambda: RetryLoop(call).run(self._attempt))
+            except torch.OutOfMemoryError as error:
+                error.args = (f"{error}{pooling_advice(call.request)}",)
+                raise
             self.steps.add(record)
         return result
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from balancedp._torch_compat import foreach_add_, subclasses_disabled
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
+from balancedp.comm.fetched_weight import WeightAccess
 from balancedp.comm.gradients import Gradients, are_plain
 from balancedp.comm.incoming import IncomingParams
 from balancedp.replica.buffers import DeviceBuffers
@@ -28,6 +29,7 @@ class Shard:
     leaves: Leaves
     resident: bool  # the inputs are on the device, and the results stay there until the end
     incoming: IncomingParams = field(default_factory=lambda: IncomingParams([]))
+    access: WeightAccess | None = None  # to the parameters that are fetched
 
     @property
     def sources(self) -> list[Tensor]:

@@ -67,8 +67,9 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
         call.warn(
             "compiled",
             "The module runs without torch.compile in calls that recompute micro-batches "
-            "(use forward_backward), that synchronise BatchNorm, or in which the compiler hides "
-            "how the loss is made (move it to loss_fn).",
+            "(use forward_backward), that synchronise BatchNorm, that fetch weights under "
+            "pool_memory, or in which the compiler hides how the loss is made (move it to "
+            "loss_fn).",
         )
     if not request.snapshot.batch_norm:
         return

@@ -1,6 +1,6 @@
 """This module says how many samples one device can take in a pass, and why none fit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,6 +14,7 @@ from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Granularity, Plan, Sizes
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
+from balancedp.scheduler.pooled import PoolBudget
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class DeviceBudget:
     granularity: Granularity
     arrivals: float = 0  # bytes of the other devices' gradients, which may come early
     failed_size: int = 0  # of the piece whose failure, in this call, set the ceiling
+    pool: PoolBudget = field(default_factory=PoolBudget)  # it is a part of `fixed` and `spare`
 
     @property
     def room(self) -> float:
@@ -83,6 +85,11 @@ class DeviceBudget:
         held = size * self.io_bytes if self.holds_io(size) else 0
         return max(0, self.room - sums - held - self.footprint.need(max(pieces, default=0)))
 
+    def fetch_capacity(self, pieces: Sizes) -> float:
+        """After a failure, the slack is not to be trusted."""
+        slack = self.slack(pieces) if self.ceiling == UNLIMITED else 0
+        return self.pool.window + self.pool.ahead + slack
+
     def _cap(self, most: int) -> int:
         return max(self.granularity.least, min(most, self.limit, self.ceiling))
 
@@ -94,7 +101,7 @@ def room_for_early_gradients(
 
     They count at their full width, although `saved` of them are not expected.
     """
-    settings, params = request.settings, request.snapshot.params
+    settings, params = request.settings, request.copied
     devices = [device for device, size in zip(settings.devices, plan.sizes, strict=True) if size]
     senders = sum(device != settings.first_device for device in devices)
     grads = params.part(params.trainable).nbytes
@@ -109,7 +116,7 @@ def has_room_to_reduce(request: Request, first: DeviceBudget) -> bool:
     """A plain call's backward cannot be retried, and holds the first device's gradients twice."""
     if request.scale_loss is not None or not request.caller.grad:
         return True
-    grads = request.snapshot.params.part(request.snapshot.params.trainable).nbytes
+    grads = request.copied.part(request.copied.trainable).nbytes
     staging = staging_bytes(grads, len(request.settings.devices))
     return 2 * grads + staging <= first.free - first.fixed
 
@@ -146,6 +153,21 @@ def nothing_fits(
         "autocast, checkpointing or smaller inputs."
     )
     return torch.OutOfMemoryError("\n".join(lines))
+
+
+def pooling_advice(request: Request) -> str:
+    """The advice is empty unless the module's own bytes are a large part of the first device's."""
+    settings, params = request.settings, request.snapshot.params
+    if settings.pool_memory or settings.first_device == CPU:
+        return ""
+    state = 3 * params.part(params.trainable).nbytes * request.caller.grad
+    if 4 * (params.nbytes + state) < free_memory(settings.first_device):
+        return ""
+    what = "with their gradients and Adam's state " * bool(state)
+    return (
+        f"\nThe weights {what}take {format_bytes(params.nbytes + state)} on "
+        f"{settings.first_device}. pool_memory=True spreads that over the devices and the host."
+    )
 
 
 def nothing_fits_beside(request: Request, budgets: list[DeviceBudget]) -> Exception:

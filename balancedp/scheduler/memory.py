@@ -1,14 +1,17 @@
 """This module works out each device's memory budget for a call."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from balancedp._torch_compat import version_of
 from balancedp.batch.tree import tensors_in
 from balancedp.comm.frozen_cache import FrozenParamCache
-from balancedp.comm.tensor_list import TensorList, bytes_of
+from balancedp.comm.tensor_list import bytes_of
 from balancedp.hardware.memory import free_memory
 from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
@@ -17,6 +20,7 @@ from balancedp.replica.buffers import constant_positions
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
 from balancedp.scheduler.budget import DeviceBudget
+from balancedp.scheduler.pooled import PoolBudget, pool_budget
 
 _MARGIN = 0.12  # of the memory that passes could use, for workspaces and fragmentation
 _REFRESH = 16  # calls between looks at the free memory
@@ -44,7 +48,7 @@ class MemoryPlanner:
         self._free: dict[torch.device, float] = {}
         self._failures: dict[tuple[bool, int], _Failure] = {}
         self._calls = 0
-        self._outset: tuple[int, float] | None = None  # a parameter's version, and free memory
+        self._outset: tuple[int, dict[torch.device, float]] | None = None  # version, and free bytes
         self._stepped = False
 
     def begin_call(self) -> None:
@@ -72,11 +76,11 @@ class MemoryPlanner:
         measured: bool = True,
     ) -> list[DeviceBudget]:
         settings, snapshot, batch = self._settings, request.snapshot, request.batch
-        trainable = snapshot.params.part(snapshot.params.trainable if request.caller.grad else ())
-        params, grads = snapshot.params.nbytes, trainable.nbytes
+        trainable = request.copied.part(request.copied.trainable if request.caller.grad else ())
+        params, grads = request.copied.nbytes, trainable.nbytes
         constants = snapshot.buffers.part(constant_positions(snapshot)).nbytes
         copied = 2 * (snapshot.buffers.nbytes - constants)  # for the call, and for each pass
-        held = bytes_of([p for p in snapshot.params if p.is_leaf and p.grad is not None])
+        held = _by_device([p for p in snapshot.params if p.is_leaf and p.grad is not None])
         sums = trainable.wide_bytes
         inputs = tensors_in(batch.leaves)
         tracked = [tensor for tensor in inputs if tensor.requires_grad and request.caller.grad]
@@ -87,20 +91,26 @@ class MemoryPlanner:
         gathered = batch.size * result * (4 if request.caller.grad else 2)
         # An input has a gradient from each piece, as large as the shard, and the sum of those.
         io_bytes = sample + result + 2 * min(sample, bytes_of(tracked) / max(batch.size, 1))
-        optimizer = self._optimizer_to_come(trainable, held) if measured else 0.0
+        optimizer = self._optimizer_to_come(request, held) if measured else {}
         # Another call's gradients may arrive before a plain call's backward runs.
-        arriving = max(0, grads - held) if request.scale_loss is None else 0
+        arriving = max(0, grads - held[settings.first_device]) if request.scale_loss is None else 0
         found = []
         for device_index, device in enumerate(settings.devices):
             is_first, sharers = device == settings.first_device, settings.devices.count(device)
-            free = (self._free_on(device, held) if measured else math.inf) / sharers
+            free = (self._free_on(device, held[device]) if measured else math.inf) / sharers
             reserve = settings.reserve_memory[device_index]
             fixed = copied + (0 if is_first else params + constants + shared)
             fixed += (reserve or 0) / sharers
             spare = 2.0 * bytes_of(tensor for tensor in tracked if tensor.device == device)
             spare += gathered if device == settings.output_device else 0
             margin = _MARGIN if reserve is None and math.isfinite(free) else 0
-            later = (optimizer if reserve is None else 0) if is_first else 0
+            later = optimizer.get(device, 0) if reserve is None else 0
+            pool = PoolBudget()
+            if request.fetched:
+                left = (free - fixed - later / sharers) * (1 - margin)
+                pool = pool_budget(request, device, footprint, left)
+                fixed += pool.window + pool.work + pool.sums
+                spare += (pool.ahead + pool.backlog) * sharers
             # What is only kept for later gives way, if it would leave no room for micro-batches.
             for kept in (later + arriving * is_first, later, 0):
                 aside = (spare + kept) / sharers
@@ -112,7 +122,8 @@ class MemoryPlanner:
             ceiling = self._ceiling(request, device_index, granularity)
             sizes = free, fixed, aside, sums, io_bytes
             arrivals = grads * (len(settings.devices) - sharers) * is_first
-            found.append(DeviceBudget(*sizes, footprint, limit, ceiling, granularity, arrivals))
+            limits = limit, ceiling, granularity
+            found.append(DeviceBudget(*sizes, footprint, *limits, arrivals, pool=pool))
         return found
 
     def shrunk(
@@ -153,23 +164,36 @@ class MemoryPlanner:
         return max(samples, granularity.least)
 
     def _free_on(self, device: torch.device, held: int) -> float:
-        """`held` are the bytes of the parameters' gradients."""
-        held = held if device == self._settings.first_device else 0
+        """`held` are the bytes of the gradients that it has."""
         if device not in self._free:
             self._free[device] = free_memory(device) + held + self.frozen_cache.bytes_on(device)
         return self._free[device] - held
 
-    def _optimizer_to_come(self, trainable: TensorList, held: int) -> float:
-        """These are the bytes that a state like Adam's may yet take on the first device."""
+    def _optimizer_to_come(
+        self, request: Request, held: Counter[torch.device]
+    ) -> dict[torch.device, float]:
+        """These are the bytes that a state like Adam's may yet take on each owner."""
+        params = request.snapshot.params
+        trainable = params.part(params.trainable if request.caller.grad else ())
         if not trainable or self._stepped or self._calls > _OPTIMIZER_CALLS:
-            return 0.0
-        version = version_of(trainable[0])
-        free = self._free_on(self._settings.first_device, held) + held
+            return {}
+        version, owned = version_of(trainable[0]), _by_device(trainable)
+        owners = owned.keys() & self._settings.devices
+        free = {device: self._free_on(device, held[device]) + held[device] for device in owners}
         self._outset = self._outset or (version, free)
         if version != self._outset[0]:
             self._stepped = True
             self.refresh()  # its state has just taken the room that was kept
-            return 0.0
+            return {}
         # A fused optimizer leaves the versions alone, so only the memory that it took shows it.
-        taken = self._outset[1] - free if self._outset[1] > free else 0.0
-        return max(0.0, 2 * trainable.nbytes - taken)
+        before = {device: self._outset[1].get(device, now) for device, now in free.items()}
+        taken = {d: before[d] - now if before[d] > now else 0.0 for d, now in free.items()}
+        return {device: max(0.0, 2 * owned[device] - taken[device]) for device in owners}
+
+
+def _by_device(tensors: Sequence[Tensor]) -> Counter[torch.device]:
+    """The result has the tensors' bytes."""
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) == 1:
+        return Counter(dict.fromkeys(devices, bytes_of(tensors)))
+    return Counter({d: bytes_of([t for t in tensors if t.device == d]) for d in devices})

@@ -61,7 +61,7 @@ def like_cuda(monkeypatch):
         monkeypatch.setattr(torch.sim, name, functools.partial(kept, getattr(torch.sim, name)))
     monkeypatch.setattr(torch.sim, "Event", OwnEvent)
     monkeypatch.setattr(torch, "Event", refuse)
-    for name in ("_side", "_ring"):
+    for name in ("side_stream", "_ring"):
         cached = getattr(side_streams, name, None)
         monkeypatch.setattr(side_streams, name, functools.cache(cached.__wrapped__))
     sys.setprofile(watch)

@@ -1,0 +1,50 @@
+"""This module works out what fetched weights, and their gradients' sums, take on each device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from balancedp.comm.pinned import CHUNK_BYTES
+from balancedp.planning.footprint import Footprint
+from balancedp.request.request import Request
+
+_AHEAD_PART, _BACKLOG_PART = 6, 16  # of the room for passes
+
+
+@dataclass(frozen=True)
+class PoolBudget:
+    """A pool budget has one device's bytes for fetching and summing."""
+
+    window: float = 0  # for the largest weight that it fetches
+    work: float = 0  # for the largest cast of its own weights, and the chunks on its links
+    ahead: float = 0  # for weights that it fetches ahead, at least
+    backlog: float = 0  # for gradients on their way out
+    sums: float = 0  # for its own weights' sums
+    second_sums: float = 0  # the part of those that stands beside a `.grad`; the rest is hosted
+
+
+def pool_budget(
+    request: Request, device: torch.device, footprint: Footprint | None, free: float
+) -> PoolBudget:
+    """`free` is what the device has left for all of this, and for its passes."""
+    params, sharers = request.snapshot.params, request.settings.devices.count(device)
+    reads = {*footprint.reads.forward, *footprint.reads.backward} if footprint else set()
+    reads = {read for read in reads if read.position in request.fetched}
+    remote = [read.nbytes for read in reads if params[read.position].device != device]
+    own = [read for read in reads if params[read.position].device == device]
+    casts = [read.nbytes for read in own if read.dtype != params[read.position].dtype]
+    trained = [params[k] for k in request.fetched if params[k].requires_grad & request.caller.grad]
+    first = second = largest = 0
+    for weight in (weight for weight in trained if weight.device == device):
+        size, largest = weight.numel() * max(weight.itemsize, 4), max(largest, weight.nbytes)
+        first, second = (first + size, second) if weight.grad is None else (first, second + size)
+    links = len(set(request.settings.devices)) - 1
+    chunks = sum(min(CHUNK_BYTES, size) for size in (largest, max(casts, default=0))) * links
+    window, work = max(remote, default=0), max(casts, default=0) + chunks / sharers
+    room = free - window - work - first / sharers
+    one_piece = footprint.need(request.settings.multiple_of) if footprint else 0
+    beside = min(second / sharers, max(0.0, room - 1.5 * one_piece))
+    room = max(0.0, room - beside - one_piece)
+    ahead = min(room / _AHEAD_PART, sum(remote))
+    backlog = min(room / _BACKLOG_PART, sum(weight.nbytes for weight in trained))
+    return PoolBudget(window, work, ahead, backlog, first / sharers + beside, beside * sharers)
