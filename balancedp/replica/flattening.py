@@ -227,11 +227,18 @@ def _parameter(kind: type[Tensor], fields: Fields) -> Tensor:
     if data.requires_grad:
         with torch.inference_mode(False), torch.enable_grad():
             weight: Tensor = data.view_as(data)
+        kind = _view_class(kind)
     else:
         weight = data.detach()
     weight.__class__ = kind if type(weight) is Tensor else _stand_in_class(type(weight), kind)
     vars(weight).update(fields)
     return weight
+
+
+@functools.cache
+def _view_class(kind: type[Tensor]) -> type[Tensor]:
+    """An 8-bit layer asks for its weight's `.grad`, at which a tensor that is no leaf warns."""
+    return type(kind.__name__, (kind,), {"grad": None})
 
 
 @functools.cache

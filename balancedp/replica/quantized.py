@@ -15,8 +15,6 @@ from balancedp.replica.flattening import FlatWeights, has_fields, holds_tensor, 
 
 # bitsandbytes' weights have one of these even when trainable, or when a pickle has lost the class.
 _SCALES = frozenset({"quant_state", "SCB"})
-_SCRATCH = frozenset({"idx"})  # an 8-bit layer's outliers, which each pass finds anew
-_TRAINABLE_SCRATCH = _SCRATCH | {"CB", "SCB"}  # these show the weight as it was in an earlier pass
 
 
 def flatten(weight: Tensor, layer: nn.Module | None, flat: FlatWeights) -> list[Any]:
@@ -37,7 +35,7 @@ def flatten(weight: Tensor, layer: nn.Module | None, flat: FlatWeights) -> list[
     packed = type(weight) not in (Tensor, nn.Parameter) and weight.itemsize == 1
     if not (known or packed or states or holds_tensor(vars(weight))):
         return []
-    flat.add(weight, states, _TRAINABLE_SCRATCH if weight.requires_grad else _SCRATCH)
+    flat.add(weight, states, _scratch(weight))
     return [weight, *states]
 
 
@@ -66,20 +64,28 @@ def move_in_place(weight: Tensor, device: torch.device, layer: nn.Module | None 
     """
     if layer is None and weight.dtype == torch.int8 and getattr(weight, "SCB", True) is None:
         raise ValueError("the scales of this 8-bit weight are on its layer, which must move too")
-    grad, flat = weight.grad, FlatWeights()
+    flat = FlatWeights()
     with torch.no_grad():
-        weight.grad = None
-        quantized = flatten(weight, layer, flat)
-        if quantized and (is_wrapper(weight) or len(flat.parts) > 1):
+        grad = None if weight.grad is None else send(weight.grad, device)
+        found = flatten(weight, layer, flat)
+        if is_wrapper(weight) and not found:
+            torch.utils.swap_tensors(weight, nn.Parameter(send(weight, device)))
+        elif is_wrapper(weight) or len(flat.parts) > 1:
             moved = {key: send(part.detach(), device) for key, part in flat.parts.items()}
             flat.replace_parts(moved)
             if is_wrapper(weight):
                 torch.utils.swap_tensors(weight, moved[id(weight)])
-        elif is_wrapper(weight):
-            torch.utils.swap_tensors(weight, nn.Parameter(send(weight, device)))
-        else:
-            weight.data = (weight.to(device) if quantized else send(weight, device)).data
-        weight.grad = None if grad is None else send(grad, device)
+        else:  # a weight that has no scales yet gets them from its own `to`
+            weight.data = (weight.to(device) if found else send(weight, device)).data
+        weight.grad = grad
+    for state in found[1:]:
+        for name in vars(state).keys() & _scratch(weight):
+            setattr(state, name, None)
+
+
+def _scratch(weight: Tensor) -> set[str]:
+    """An 8-bit layer's pass makes these fields of its state anew, or does if they are None."""
+    return {"idx", "CB", "SCB"} if weight.requires_grad else {"idx"}
 
 
 def _may_be_quantized(weight: Tensor) -> bool:

@@ -48,9 +48,9 @@ class Quantized(nn.Module):
 def test_scales_follow_their_weight(kind, where):
     card, x = torch.device(kind, 0), rand(8, 6)
     net = nn.Sequential(nn.Identity(), Quantized(card, where))
-    other = torch.device(kind, 1) if torch.accelerator.device_count() > 1 else "cpu"
+    other = torch.device(kind, 1) if torch.accelerator.device_count() > 1 else torch.device("cpu")
     same(BalancedDataParallel(net, [card, other], shares=(3, 1))(x), 2 * x)
-    assert net[1].met() == {(card, card), (torch.device(other), torch.device(other))}
+    assert net[1].met() == {(card, card), (other, other)}
 
 
 def test_scales_in_buffers_and_notes_on_other_weights_are_no_obstacle(sim):
