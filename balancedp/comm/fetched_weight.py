@@ -57,7 +57,7 @@ class Origin:
 
     def __init__(self, access: WeightAccess, position: int) -> None:
         self.access, self.position = access, position
-        self.version = self._version()
+        self.version = self._current_version()
         self.whole: Tensor | None = None  # a lasting copy, once it is written or pointed at
         self.watched = False  # somebody wants to see the whole of its gradient
 
@@ -73,7 +73,7 @@ class Origin:
     def read(self, dtype: torch.dtype) -> Tensor:
         if self.whole is not None:
             return self.whole.detach().to(dtype)
-        if in_backward() and self._version() != self.version:
+        if in_backward() and self._current_version() != self.version:
             raise changed_too_soon(self.original)
         return self.access.fetcher.read(self.position, dtype)
 
@@ -88,7 +88,7 @@ class Origin:
         elif self.whole is not None:
             self.original.data, self.whole = send(self.whole, self.original.device), None
 
-    def _version(self) -> int:
+    def _current_version(self) -> int:
         return 0 if self.original.is_inference() else version_of(self.original)
 
 
@@ -130,7 +130,7 @@ class FetchedWeight(Tensor):
         self.origin.after_write()
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return _values(self).clone().requires_grad_(self.requires_grad)
+        return _real(self).clone().requires_grad_(self.requires_grad)
 
     @classmethod
     @compiled_only_inline
@@ -154,7 +154,7 @@ class FetchedWeight(Tensor):
             elif name in _POINTERS:
                 args[0].origin.keep()
             if name in _VALUES:
-                args, kwargs = replaced(FetchedWeight, _values, (args, kwargs))
+                args, kwargs = replaced(FetchedWeight, _real, (args, kwargs))
             elif all(kind is Tensor or issubclass(kind, FetchedWeight) for kind in types):
                 return func(*args, **kwargs)
             else:  # another subclass must have its turn
@@ -175,7 +175,7 @@ class FetchedWeight(Tensor):
                     return _alias(weight) if func in _ALIASES else _view(func, args, kwargs)
             if (schema := schema_of(func)) is not None and schema.is_mutable:
                 return _write(func, schema, args, kwargs)
-            args, kwargs = replaced(FetchedWeight, _values, (args, kwargs))
+            args, kwargs = replaced(FetchedWeight, _real, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -212,7 +212,7 @@ def _alias(weight: FetchedWeight) -> FetchedWeight:
     return FetchedWeight(weight.origin, weight, weight.read_dtype, weight.views)
 
 
-def _values(weight: FetchedWeight) -> Tensor:
+def _real(weight: FetchedWeight) -> Tensor:
     tensor = weight.origin.read(weight.read_dtype)
     for func, args, kwargs, index in weight.views:
         result = func(tensor, *args, **kwargs)
@@ -232,7 +232,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not isinstance(result, Tensor):
         return [lazy(each, k) for k, each in enumerate(result)]
     if result.is_conj() or result.is_neg():  # a stand-in cannot carry these flags
-        return func(_values(weight), *rest, **kwargs)
+        return func(_real(weight), *rest, **kwargs)
     return lazy(result, None)
 
 
@@ -246,7 +246,7 @@ def _write(func: Any, schema: torch.FunctionSchema, args: Any, kwargs: dict[str,
         if torch.Tag.inplace_view in func.tags and weight.origin.access.bare:
             raise _cannot_reshape(weight)
         weight.origin.keep()
-    real_args, real_kwargs = replaced(FetchedWeight, _values, (args, kwargs))
+    real_args, real_kwargs = replaced(FetchedWeight, _real, (args, kwargs))
     result = func(*real_args, **real_kwargs)
     for weight in written:
         weight.origin.after_write()

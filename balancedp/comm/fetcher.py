@@ -6,7 +6,7 @@ time that it is freed. So the allocator reuses it at once, and no more is held t
 
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class Fetcher:
     def __init__(self, device: torch.device, weights: Mapping[int, Tensor]) -> None:
         """`weights` are the originals, by position."""
         self.device, self.weights = device, weights
-        self.log: list[Read] | None = None  # it gets each read
+        self.on_read: Callable[[Read, int], None] | None = None  # with its place in the pass
         self.traffic = Traffic()
         self.written: set[int] = set()  # the positions of weights that a pass has changed
         self._lock = threading.RLock()
@@ -99,19 +99,20 @@ class Fetcher:
         """The result is for the next operation on the current stream, which must not write it."""
         weight = self.weights[position].detach()
         read = Read(position, dtype, weight.numel() * dtype.itemsize)
-        if self.log is not None and self.log[-1:] != [read]:
-            self.log.append(read)
         with self._lock:
-            if (order := self._open_order()) is None:
+            order = self._open_order()
+            place = -1 if order is None else order.reach(read)
+            if self.on_read is not None:
+                self.on_read(read, place)
+            if order is None:
                 self.traffic.nbytes += weight.nbytes * (weight.device != self.device)
                 return send(weight, self.device).to(dtype)
             self._keep_pace()
-            order.reach(read)
             if weight.device == self.device:
                 self._prefetch(order)
                 return weight.to(dtype)
             if read not in self._copies:
-                self._make_room(read.nbytes, -1)
+                self._make_room(read.nbytes, order, None)
                 self._start(read, order.now)
             copy = self._await(self._copies[read])
             copy.next_use = order.now
@@ -148,12 +149,12 @@ class Fetcher:
                 mark.synchronize()
 
     def _prefetch(self, order: ReadOrder) -> None:
-        """Each copy starts as soon as it can take the room of those that are needed later."""
+        """Each copy starts as soon as there is room for it."""
         self._ahead, starts = max(self._ahead, order.now + 1), 0
         while self._ahead < order.end and starts < _MOST_STARTS:
             read = order[self._ahead]
             if read not in self._copies and self.weights[read.position].device != self.device:
-                if not self._make_room(read.nbytes, self._ahead):
+                if not self._make_room(read.nbytes, order, self._ahead):
                     return
                 try:
                     self._start(read, self._ahead)
@@ -165,18 +166,20 @@ class Fetcher:
                 starts += 1
             self._ahead += 1
 
-    def _make_room(self, nbytes: int, place: int) -> bool:
-        """This frees copies that are not needed by `place`, the latest first."""
-        copies = self._copies
-        if self._held + nbytes <= self._capacity:
+    def _make_room(self, nbytes: int, order: ReadOrder, place: int | None) -> bool:
+        """This frees the copies that are needed last. For a read that is due, it frees any.
+
+        Fetching for a later `place` must not cost a copy that would have to come back soon after.
+        """
+        copies, excess = self._copies, self._held + nbytes - self._capacity
+        if excess <= 0:
             return True
-        assert self._order is not None
-        now = self._order.now
         for read, copy in copies.items():
-            if copy.next_use < now:  # the pass took another branch
-                copy.next_use = self._order.next_use(read, now)
-        later = [read for read, copy in copies.items() if copy.next_use > place]
-        if place >= 0 and self._held + nbytes - sum(r.nbytes for r in later) > self._capacity:
+            if copy.next_use < order.now:  # the pass took another branch
+                copy.next_use = order.next_use(read, order.now)
+        soon = -1 if place is None else 2 * place - order.now
+        later = [read for read, copy in copies.items() if copy.next_use > soon]
+        if place is not None and sum(read.nbytes for read in later) < excess:
             return False
         later.sort(key=lambda read: copies[read].next_use)
         while later and self._held + nbytes > self._capacity:

@@ -108,10 +108,10 @@ class GradientSender:
     def __init__(
         self, sums: OwnerSums, party: Hashable, device: torch.device, backlog: float
     ) -> None:
-        """Beside the largest gradient, `backlog` bytes may be waiting to leave."""
+        """At the peak of a pass, `backlog` bytes of gradients may be waiting to leave."""
         self._sums, self._party, self._device, self._backlog = sums, party, device, backlog
         self.factor: Factor = 1.0  # for every gradient; it must be set before the first
-        self.count = 0
+        self.count, self._waiting, self._headroom = 0, 0, 0.0
         self._factors: dict[torch.device, Tensor] = {}
         self._leaving = deque[tuple[int, object, torch.Event]]()
 
@@ -152,6 +152,12 @@ class GradientSender:
         self._send(position, add, rows.nbytes, (rows, indices))
         return True
 
+    def make_room(self, headroom: float) -> None:
+        """The pass now leaves `headroom` bytes of its peak free, and gradients may wait there."""
+        self._headroom = headroom
+        while self._waiting > self._backlog + headroom:
+            self._release()
+
     def flush(self) -> None:
         """The device waits until its gradients have left, and frees them."""
         while self._leaving:
@@ -188,18 +194,16 @@ class GradientSender:
                 total.written = way.inlet.record_event()
                 if reader is not None:
                     self._leaving.append((nbytes, held, reader.record_event()))
+                    self._waiting += nbytes
             return None
 
         self.count += 1
         self._sums.add(self._party, position, run)
-        sizes = [size for size, _, _ in self._leaving]
-        while sizes and sum(sizes) - max(sizes) > self._backlog:
-            self._release()
-            del sizes[0]
+        self.make_room(self._headroom)
 
     def _release(self) -> None:
         self._sums.streams[self._device].wait_event(self._leaving[0][2])
-        self._leaving.popleft()
+        self._waiting -= self._leaving.popleft()[0]
 
     def _add(self, total: Tensor, grad: Tensor) -> None:
         factor = self._factor_on(total.device)

@@ -18,10 +18,20 @@ class Trace:
     samples: int
     forward: Sequence[int]
     backward: Sequence[int]
+    reads: Sequence[int] = ()  # for each read of a fetched weight, how many of these came before
 
     def landmarks(self) -> list[int]:
         """Landmarks are what can be compared between passes that ran different operations."""
         return [max(self.forward), max(self.backward, default=0), *self.backward[-1:]]
+
+    def peaks_after_reads(self) -> Floats:
+        """Each lasts until the next read, which for the last one is the next pass's first."""
+        levels = [*self.forward, *self.backward]
+        starts, ends = self.reads, [*self.reads[1:], len(levels)]
+        peaks = [max(levels[start - 1 : end]) for start, end in zip(starts, ends, strict=False)]
+        if peaks:
+            peaks[-1] = max(peaks[-1], *levels[: starts[0]])
+        return np.array(peaks, dtype=float)
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Footprint:
     result: float  # bytes that each sample adds to what the pass returns
     rough: bool = False  # from one size only, so fixed costs are charged to the samples
     reads: PassReads = NO_READS  # of the weights that are fetched
+    between: tuple[Floats, Floats] | None = None  # a line for the peak after each of those
 
     @classmethod
     def fit(cls, traces: Sequence[Trace], result: float) -> "Footprint":
@@ -48,16 +59,28 @@ class Footprint:
         if (len(small.forward), len(low)) != (len(large.forward), len(high)):
             pairs = zip(small.landmarks(), large.landmarks(), strict=False)
             low, high = np.array(list(pairs), dtype=float).T
-        per_sample = np.maximum(high - low, 0) / (large.samples - small.samples)
-        fixed = np.maximum(high - per_sample * large.samples, 0)
+        fixed, per_sample = _lines(low, high, small, large)
         # Most moments lie under another one at every size, and need not be kept.
         order = np.lexsort((-fixed, -per_sample))
         fixed, per_sample = fixed[order], per_sample[order]
         kept = np.append(True, fixed[1:] > np.maximum.accumulate(fixed)[:-1])
-        return cls(fixed[kept], per_sample[kept], result)
+        between = None
+        if large.reads and len(small.reads) == len(large.reads):
+            between = _lines(small.peaks_after_reads(), large.peaks_after_reads(), small, large)
+        return cls(fixed[kept], per_sample[kept], result, between=between)
 
     def need(self, samples: int) -> float:
         return float((self.fixed + self.per_sample * samples).max())
+
+    def headroom(self, samples: int) -> list[float]:
+        """After each read, a pass stays this many bytes under its peak."""
+        if self.between is None:
+            return [0.0] * sum(map(len, self.reads))
+        fixed, per_sample = self.between
+        found: list[float] = np.maximum(
+            self.need(samples) - fixed - per_sample * samples, 0
+        ).tolist()
+        return found
 
     def most(self, room: float) -> int:
         """The result is how many samples fit in `room` bytes."""
@@ -70,4 +93,12 @@ class Footprint:
         if ratio <= 1:
             return self
         square = ratio**2
-        return replace(self, per_sample=self.per_sample * square, result=self.result * square)
+        per_sample, result = self.per_sample * square, self.result * square
+        between = self.between and (self.between[0], self.between[1] * square)
+        return replace(self, per_sample=per_sample, result=result, between=between)
+
+
+def _lines(low: Floats, high: Floats, small: Trace, large: Trace) -> tuple[Floats, Floats]:
+    """The results are the fixed bytes and the bytes for each sample."""
+    per_sample = np.maximum(high - low, 0) / (large.samples - small.samples)
+    return np.maximum(high - per_sample * large.samples, 0), per_sample

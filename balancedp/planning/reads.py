@@ -44,11 +44,13 @@ class ReadOrder:
         self.now = self._begun * len(self._reads)
         self._begun += 1
 
-    def reach(self, read: Read) -> None:
-        """A read that is not expected in the rest of this pass leaves the place as it is."""
+    def reach(self, read: Read) -> int:
+        """The result is the place within the pass, or -1 for a read that was not expected."""
         place = self.next_use(read, self.now)
-        if place < max(self._begun, 1) * len(self._reads):
-            self.now = int(place)
+        if place >= max(self._begun, 1) * len(self._reads):
+            return -1
+        self.now = int(place)
+        return self.now % len(self._reads)
 
     def next_use(self, read: Read, start: int) -> float:
         """The result is the first place from `start` on with this read, or infinity."""

@@ -43,13 +43,13 @@ class _Parameter:
 def spread(module: nn.Module, settings: Settings) -> None:
     """Nothing changes if the module cannot fit."""
     _check_values(module)
-    params = _parameters(module)
+    params = _listed(module)
     owners = _survey(settings, params, module)
     targets = _targets(module, params, owners)
     fetch_in_forward(module, None)
     remove_hooks(module)
-    if [id(p.tensor) for p in _parameters(module)] != [id(p.tensor) for p in params]:
-        params = _parameters(module)  # some are tied again
+    if [id(p.tensor) for p in _listed(module)] != [id(p.tensor) for p in params]:
+        params = _listed(module)  # some are tied again
         targets = _targets(module, params, owners)
     try:
         _move(params, targets)
@@ -60,13 +60,13 @@ def spread(module: nn.Module, settings: Settings) -> None:
 
 def weights_of(module: nn.Module) -> list[Weight]:
     """The module may be on the meta device."""
-    return [param.weight for param in _parameters(module)]
+    return [param.weight for param in _listed(module)]
 
 
 def owned_bytes(module: nn.Module) -> Counter[torch.device]:
     """These are the bytes of the parameters on each device."""
     found = Counter[torch.device]()
-    for param in _parameters(module):
+    for param in _listed(module):
         found[param.tensor.device] += param.weight.nbytes
     return found
 
@@ -86,7 +86,7 @@ def _check_values(module: nn.Module) -> None:
             )
 
 
-def _parameters(module: nn.Module) -> list[_Parameter]:
+def _listed(module: nn.Module) -> list[_Parameter]:
     staying, found = never_fetched(module.modules()), dict[int, _Parameter]()
     for layer in module.modules():
         for tensor in layer.parameters(recurse=False):

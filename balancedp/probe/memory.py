@@ -115,8 +115,14 @@ def _trace(
     with torch.no_grad():
         leaves = sandbox.inputs(request.batch.select([(start, unit) for start in starts]))
     replica, tracker = sandbox.replica(discarding=True), MemoryTracker(sandbox.device)
-    in_forward, in_backward = list[Read](), list[Read]()
-    sandbox.fetcher.log = in_forward
+    reads, moments = list[Read](), list[int]()
+
+    def note(read: Read, _: int) -> None:
+        if reads[-1:] != [read]:
+            reads.append(read)
+            moments.append(len(tracker.levels))
+
+    sandbox.fetcher.on_read = note
     norms = BatchNormMode(NormCall.moments) if request.synchronised else contextlib.nullcontext()
     try:
         with sandbox.watched(still=False), tracker, contextlib.ExitStack() as stack:
@@ -127,7 +133,7 @@ def _trace(
                 del given
                 if loss_inside:
                     value = replica.loss_fn(value, *target)
-            forward, sandbox.fetcher.log = list(tracker.levels), in_backward
+            forward, turn = list(tracker.levels), len(reads)
             results = tensors_in(value, result=True)
             returned = sum(tensor.numel() * tensor.itemsize for tensor in results)
             roots = [tensor for tensor in results if tensor.requires_grad]
@@ -147,8 +153,8 @@ def _trace(
             if roots and (external or not _backward(roots)):
                 grads = sum(p.numel() * p.itemsize for p in request.copied if p.requires_grad)
                 tracker.levels.append(max(forward) * 3 // 2 + grads)
-        trace = Trace(len(starts) * unit, forward, tracker.levels[len(forward) :])
-        return trace, returned, PassReads(tuple(in_forward), tuple(in_backward))
+        trace = Trace(len(starts) * unit, forward, tracker.levels[len(forward) :], moments)
+        return trace, returned, PassReads(tuple(reads[:turn]), tuple(reads[turn:]))
     finally:
         tracker.close()
         replica.release()

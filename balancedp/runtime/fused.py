@@ -49,7 +49,7 @@ class FusedExecutor:
         self._reducer = GradReducer(params, buckets, [shard.device for shard in shards])
         for shard, sender in zip(shards, self._reducer.senders, strict=True):
             k, step = shard.device_index, replicas.device_step(shard)
-            to_owners = None if replicas.pool is None else replicas.pool.sender(k)
+            to_owners = None if replicas.pool is None else replicas.pool.senders[k]
             self._devices[k] = FusedPasses(step, scales[k], sender, to_owners)
 
     def compute(self) -> list[Piece]:
@@ -128,6 +128,7 @@ class FusedPasses:
 
     def run(self, tail: Timer) -> list[Piece]:
         pieces = self.step.each_piece(self.forward_backward, elastic=True, spoilt=self._is_spoilt)
+        self._flush()
         self._sender.send_rest(self.accumulator.sums, tail)
         return pieces
 
@@ -148,6 +149,7 @@ class FusedPasses:
         except BaseException:
             self.accumulator.discard()
             self._sender.discard()
+            self._flush()
             raise
         finally:
             replica.release()
@@ -188,7 +190,10 @@ class FusedPasses:
             yield
         finally:
             access.sink = None
-            sender.flush()
+
+    def _flush(self) -> None:
+        if self._to_owners is not None:
+            self._to_owners.flush()
 
     def _is_spoilt(self) -> bool:
         return self._to_owners is not None and self._to_owners.count > self._kept

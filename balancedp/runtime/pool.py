@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
@@ -17,7 +17,7 @@ from balancedp.comm.gradients import Gradients
 from balancedp.comm.owner_sums import GradientSender, OwnerSums
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.events import current_stream
-from balancedp.planning.reads import NO_READS, Read, ReadOrder
+from balancedp.planning.reads import NO_READS, ReadOrder
 from balancedp.request.request import Request
 from balancedp.runtime.shard import Shard
 from balancedp.scheduler.schedule import Schedule
@@ -38,7 +38,7 @@ class WeightPool:
         footprint = schedule.budgets[0].footprint
         self._reads = footprint.reads if footprint else NO_READS
         self._sums: OwnerSums | None = None
-        self._senders: list[GradientSender] = []
+        self.senders: dict[int, GradientSender] = {}  # by device index
 
     @property
     def written(self) -> set[int]:
@@ -56,30 +56,26 @@ class WeightPool:
 
     def open(self, *, with_backward: bool) -> None:
         """The workers are about to run their passes."""
-        for k in self._accesses:
-            self._open_fetcher(k, self._reads.forward + self._reads.backward * with_backward)
         if with_backward:
             self._open_sums()
+        for k in self._accesses:
+            self._open_fetcher(k, slice(None if with_backward else len(self._reads.forward)))
 
     def open_for_backward(self) -> None:
         """The user's backward pass has reached the replicas. The pool closes as that ends."""
         if self._sums is not None:
             return
-        for k in self._accesses:
-            again = k in self._schedule.recomputed
-            self._open_fetcher(k, self._reads.forward * again + self._reads.backward)
         self._open_sums()
-        for access, sender in zip(self._accesses.values(), self._senders, strict=True):
-            access.sink = sender
+        for k, access in self._accesses.items():
+            start = 0 if k in self._schedule.recomputed else len(self._reads.forward)
+            self._open_fetcher(k, slice(start, None))
+            access.sink = self.senders[k]
 
         def end() -> None:
             closing()
 
         closing = weakref.finalize(end, self.close)  # a pass that fails only drops its callbacks
         after_backward(end)
-
-    def sender(self, device_index: int) -> GradientSender:
-        return self._senders[list(self._accesses).index(device_index)]
 
     def stop_fetching(self) -> None:
         for access in self._accesses.values():
@@ -88,10 +84,10 @@ class WeightPool:
     def close(self) -> None:
         self.stop_fetching()
         for access in self._accesses.values():
-            access.sink = None
+            access.sink = access.fetcher.on_read = None
         sums, self._sums = self._sums, None
-        while self._senders:
-            self._senders.pop().flush()
+        while self.senders:
+            self.senders.popitem()[1].flush()
         if sums is not None:
             sums.close()
 
@@ -116,11 +112,18 @@ class WeightPool:
         divide = None if divisor is None else divisor_on
         return [None if sums is None else sums.take(k, divide) for k in positions]
 
-    def _open_fetcher(self, device_index: int, reads: Sequence[Read]) -> None:
+    def _open_fetcher(self, device_index: int, part: slice) -> None:
+        """Each of the device's pieces will make this `part` of a pass's reads."""
         pieces = self._schedule.plan.micro_batches[device_index]
-        order = ReadOrder([read for read in reads if read.position in self._weights], len(pieces))
-        capacity = self._schedule.budgets[device_index].fetch_capacity(pieces)
-        self._accesses[device_index].fetcher.open(order, capacity, self._streams)
+        budget, fetcher = self._schedule.budgets[device_index], self._accesses[device_index].fetcher
+        reads = [*self._reads.forward, *self._reads.backward]
+        pairs = list(zip(reads, budget.headroom(pieces), strict=True))[part]
+        pairs = [pair for pair in pairs if pair[0].position in self._weights]
+        if (sender := self.senders.get(device_index)) is not None:
+            headroom = [*(room for _, room in pairs), 0.0]  # the last is for any other read
+            fetcher.on_read = lambda _, place: sender.make_room(headroom[place])
+        order = ReadOrder([read for read, _ in pairs], len(pieces))
+        fetcher.open(order, budget.fetch_capacity(pieces), self._streams)
 
     def _open_sums(self) -> None:
         # Devices add to a shared sum in whatever order they get there.
@@ -129,8 +132,8 @@ class WeightPool:
         sums = OwnerSums(
             self.trained, self.hosted(), self._streams, dict.fromkeys(parties.values())
         )
-        self._senders = [
-            GradientSender(sums, party, self._devices[k], self._schedule.budgets[k].pool.backlog)
+        self.senders = {
+            k: GradientSender(sums, party, self._devices[k], self._schedule.budgets[k].pool.backlog)
             for k, party in parties.items()
-        ]
+        }
         self._sums = sums

@@ -16,6 +16,8 @@ from balancedp.request.request import Request
 from balancedp.request.settings import Settings
 from balancedp.scheduler.pooled import PoolBudget
 
+_TRUSTED = 0.75  # of the memory that a pass leaves free for a while
+
 
 @dataclass(frozen=True)
 class DeviceBudget:
@@ -89,6 +91,11 @@ class DeviceBudget:
         """After a failure, the slack is not to be trusted."""
         slack = self.slack(pieces) if self.ceiling == UNLIMITED else 0
         return self.pool.window + self.pool.ahead + slack
+
+    def headroom(self, pieces: Sizes) -> list[float]:
+        """These are the bytes that a pass leaves free after each read of a fetched weight."""
+        found = self.footprint.headroom(max(pieces)) if self.footprint else []
+        return [room * _TRUSTED * (self.ceiling == UNLIMITED) for room in found]
 
     def _cap(self, most: int) -> int:
         return max(self.granularity.least, min(most, self.limit, self.ceiling))
