@@ -27,7 +27,7 @@ PACKAGE = Path(compat.__file__).parent
 TIMEOUT = datetime.timedelta(seconds=77)
 # Underscored names that are not torch's: the standard library's, NVML's and the frameworks'.
 OTHERS = {"_make", "_fields", "_replace", "_exit", "_id", "_n_gpu", "_accelerator_connector"}
-OTHERS |= {"_redirection_through_forward", "_ddp_kwargs", "_profiled_"}
+OTHERS |= {"_redirection_through_forward", "_ddp_kwargs", "_profiled_", "_hf_hook"}
 SUFFIXES = {"_like", "_orig", "_v"}  # of operations, and of parameters that torch documents
 
 
@@ -136,6 +136,7 @@ def test_an_operation_shows_its_schema_and_its_generator_to_a_mode():
 
     with Mode() as mode:
         assert compat.dispatch_modes() == [mode] and compat.is_intercepted()
+        assert not compat.is_transformed()
         torch.rand(1, generator=generator)
     assert seen == [("aten::rand", compat.generator_id(generator))]
     assert compat.generator_id(torch.Generator()) != compat.generator_id(generator)
@@ -147,6 +148,7 @@ def test_tracers_and_transforms_are_noticed():
     seen = []
 
     def note(x):
+        assert compat.is_transformed() == compat.is_intercepted()
         seen.append(compat.is_intercepted())
         return x + 1
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from balancedp._torch_compat import IS_REPLICA, never_compiled, parameters_of
+from balancedp._torch_compat import IS_REPLICA, never_compiled, parameters_of, uncompiled
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.comm.buckets import is_dense
 from balancedp.comm.copies import send
@@ -35,7 +35,8 @@ def fetch_in_forward(module: nn.Module, device: torch.device | None) -> None:
         runs = type(layer).forward is not nn.Module.forward or "forward" in vars(layer)
         if device is None or not runs or isinstance(layer, torch.jit.ScriptModule):
             continue
-        if any(param.device != device for param in layer.parameters()):
+        compiled = uncompiled(layer.forward) is not None  # a snapshot must find it as it is
+        if not compiled and any(param.device != device for param in layer.parameters()):
             forward = functools.partial(fetching_forward, layer, layer.forward, device)
             vars(layer)["forward"] = functools.update_wrapper(forward, layer.forward, updated=())
 
@@ -58,8 +59,14 @@ def _run_fetching(
     module: nn.Module, forward: Callable[..., Any], device: torch.device, args: Any, kwargs: Any
 ) -> Any:
     devices = {tensor.device for tensor in tensors_in([args, kwargs])}
-    if devices and device not in devices:  # the module has been moved since
-        return forward(*args, **kwargs)
+    # A library sends inputs to the first parameter, which may have had no room on `device`.
+    leader = next((param.device for param in module.parameters()), device)
+    if (devices and device not in devices) or leader in devices - {device}:
+        if device not in devices and devices >= {
+            param.device for param in module.parameters()
+        }:  # it was moved since
+            return forward(*args, **kwargs)
+        args, kwargs = map_tensors([args, kwargs], lambda tensor: send(tensor, device))
     with fetching(module, device):
         result = forward(*args, **kwargs)
     if any(isinstance(tensor, FetchedWeight) for tensor in tensors_in(result, result=True)):

@@ -25,6 +25,9 @@ def remove_hooks(module: nn.Module) -> None:
     for table, key, values, name in list(_offloaded(module)):
         if not table[key].is_meta:
             continue
+        loader = getattr(values, "dataset", values)
+        if getattr(loader, "device", None) is not None:
+            loader.device = "cpu"  # or what is on the disk would go through a full card
         value, old = values[name].detach().to("cpu", table[key].dtype), table[key]
         # Each pass under the hooks has untied the tied ones.
         table[key] = seen.setdefault((value.data_ptr(), value.shape, value.stride()), old)

@@ -32,7 +32,8 @@ class Sandbox:
         self.fetcher = Fetcher(device, fetched)
         self._access = WeightAccess(self.fetcher, _Discarding())
         copied = [param for k, param in enumerate(snapshot.params) if k not in fetched]
-        copies = iter(send_all(copied if fetched else snapshot.params, device))
+        with torch.inference_mode(False), torch.no_grad():  # a probe may need their gradients
+            copies = iter(send_all(copied if fetched else snapshot.params, device))
         self._params = [
             param.detach() if k in fetched else next(copies)
             for k, param in enumerate(snapshot.params)

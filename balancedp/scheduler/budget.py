@@ -172,7 +172,7 @@ def pooling_advice(request: Request) -> str:
         return ""
     what = "with their gradients and Adam's state " * bool(state)
     return (
-        f"\nThe weights {what}take {format_bytes(params.nbytes + state)} on "
+        f" The weights {what}take {format_bytes(params.nbytes + state)} on "
         f"{settings.first_device}. pool_memory=True spreads that over the devices and the host."
     )
 

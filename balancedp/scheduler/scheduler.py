@@ -15,7 +15,13 @@ from balancedp.probe.prober import Prober
 from balancedp.probe.result import ProbeResult
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec, Request
-from balancedp.scheduler.budget import DeviceBudget, fits_bare, has_room_to_reduce, nothing_fits
+from balancedp.scheduler.budget import (
+    DeviceBudget,
+    fits_bare,
+    has_room_to_reduce,
+    nothing_fits,
+    pooling_advice,
+)
 from balancedp.scheduler.memory import MemoryPlanner
 from balancedp.scheduler.schedule import Schedule, Strategy, with_rank_strategy, with_strategy
 from balancedp.scheduler.throughput import ThroughputTracker
@@ -23,7 +29,7 @@ from balancedp.scheduler.throughput import ThroughputTracker
 _AS_STOCK = "This call is split equally, as nn.DataParallel splits it, because"
 _CROWDED = (
     "has no room for the other devices' gradients beside its own. Put the device with the most "
-    "memory first in device_ids, or free some of its memory."
+    "memory first in device_ids, free some of its memory, or pass pool_memory=True."
 )
 
 
@@ -297,7 +303,7 @@ class Scheduler:
                 ("left out", k),
                 f"{settings.devices[k]} is left out while it has no room for one piece: "
                 f"{format_bytes(budget.free)} is free. Free some of its memory, or take it "
-                "out of device_ids.",
+                f"out of device_ids.{pooling_advice(self._request)}",
             )
             for k, budget in enumerate(budgets)
             if k not in serving and shares[k] and k not in unfit
