@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from balancedp._torch_compat import buffers_of
 from balancedp.batch.graph import leaves_behind
@@ -63,18 +63,18 @@ def held_still() -> OpMonitor:
 def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
     """The comparison uses the first `size` samples."""
     batch, settings, effects = request.batch, request.settings, SideEffects()
-    sandbox = Sandbox(request, settings.first_device, effects)
+    sandbox = Sandbox(request, settings.first_device, effects, spread=settings.pool_memory)
     whole_leaves = batch.leaves if batch.layout.doubt else batch.shard(0, 0, size)
     replica = sandbox.replica(private=True)
     with contextlib.ExitStack() as stack:
         stack.callback(replica.release)
         for device in set(settings.devices):
             stack.callback(RandomState(device, host=True).restore)
-        fetches = fetching(replica.module, settings.first_device) if request.fetched else None
-        with sandbox.watched(still=True) as monitor, fetches or contextlib.nullcontext():
+        with sandbox.watched(still=True) as monitor, contextlib.ExitStack() as unsplit:
             if request.snapshot.batch_norm:
                 _freeze_batchnorm(request, replica, sandbox.inputs(whole_leaves))
             restore = _saved(request.snapshot, replica)
+            unsplit.enter_context(_fetching(request, replica))
             leaves = map_tensors(sandbox.inputs(whole_leaves), Tensor.clone)
             result, target = request.forward(replica.module, leaves)
             if request.goal is Goal.LOSS:
@@ -114,6 +114,13 @@ def compare(request: Request, size: int, run_split: RunSplit) -> Verdict:
             gradient_error = max(map(_error, found, wanted), default=0.0)
     tolerance = _tolerance(monitor.epsilon)
     return _verdict(request, effects, plan, errors, gradient_error, differing, tolerance, notes)
+
+
+def _fetching(request: Request, replica: Replica) -> contextlib.AbstractContextManager[Any]:
+    if not request.settings.pool_memory:
+        return contextlib.nullcontext()
+    modules = [each for each in (replica.module, replica.loss_fn) if isinstance(each, nn.Module)]
+    return fetching(nn.ModuleList(modules), request.settings.first_device)
 
 
 def _saved(snapshot: ModuleSnapshot, replica: Replica) -> Callable[[], None]:
@@ -164,7 +171,7 @@ def _freeze_batchnorm(request: Request, replica: Replica, leaves: list[Any]) -> 
             layer.running_mean = blank.to(blank.dtype if like is None else like.dtype)
             layer.running_var = layer.running_mean.clone()
         layer.training, layer.track_running_stats, layer.momentum = True, True, 1.0
-    with torch.no_grad():
+    with torch.no_grad(), _fetching(request, replica):
         request.forward(replica.module, leaves)
     for layer in layers:
         layer.training = False

@@ -25,19 +25,20 @@ from balancedp.request.request import Request
 class Sandbox:
     """A sandbox makes throwaway replicas on one device."""
 
-    def __init__(self, request: Request, device: torch.device, effects: SideEffects) -> None:
+    def __init__(
+        self, request: Request, device: torch.device, effects: SideEffects, *, spread: bool = False
+    ) -> None:
+        """With `spread`, the parameters stay where they are, and the caller must fetch them."""
         snapshot = self._snapshot = request.snapshot
         self.device, self._effects = device, effects
-        fetched = {k: snapshot.params[k] for k in effects.fetchable(request.fetched)}
-        self.fetcher = Fetcher(device, fetched)
+        fetched = () if spread else effects.fetchable(request.fetched)
+        self.fetcher = Fetcher(device, {k: snapshot.params[k] for k in fetched})
         self._access = WeightAccess(self.fetcher, _Discarding())
-        copied = [param for k, param in enumerate(snapshot.params) if k not in fetched]
+        copied = [k for k in range(len(snapshot.params)) if not (spread or k in fetched)]
         with torch.inference_mode(False), torch.no_grad():  # a probe may need their gradients
-            copies = iter(send_all(copied if fetched else snapshot.params, device))
-        self._params = [
-            param.detach() if k in fetched else next(copies)
-            for k, param in enumerate(snapshot.params)
-        ]
+            copies = send_all(snapshot.params.part(tuple(copied)), device)
+        own = dict(zip(copied, copies, strict=True))
+        self._params = [own[k] if k in own else p.detach() for k, p in enumerate(snapshot.params)]
         self._state = [send(buffer, device) for buffer in snapshot.buffers]
         self._own: set[int] = set()  # storages that nobody else has
         self._handed: list[Tensor] = []  # the latest replica's parameters
@@ -46,11 +47,10 @@ class Sandbox:
     def replica(self, *, private: bool = False, discarding: bool = False) -> Replica:
         """Unless it is `private`, it shares the constant buffers and must run inside `watched`.
 
-        A private one has the fetched weights where they are. A `discarding` one keeps none of
-        their gradients.
+        A `discarding` one keeps none of the fetched weights' gradients.
         """
         params = [copy.data for copy in self._params]
-        for k in () if private else self.fetcher.weights:
+        for k in self.fetcher.weights:
             params[k] = stand_in(self._access, k)
         params = list(map(Tensor.requires_grad_, params, self._snapshot.params.requires_grad))
         params = for_one_pass(params) if discarding else params
