@@ -76,3 +76,13 @@ def refuse_other_reducers(ddp: DistributedDataParallel) -> None:
             f"{setting}, which turns off the part of DDP that this wrapper builds on. Leave it at "
             "its default."
         )
+
+
+def refuse_pooling(pool_memory: object) -> None:
+    if pool_memory is not False:
+        raise ValueError(
+            f"pool_memory must be False on ranks, got {pool_memory!r}: DDP keeps all the weights "
+            "and gradients on each rank, and a rank cannot fetch from another process. Use "
+            "BalancedDataParallel(module, pool_memory=True) in one process, or divide the "
+            "optimizer's state with torch.distributed.optim.ZeroRedundancyOptimizer."
+        )

@@ -33,7 +33,7 @@ class BalancedDistributedDataParallel(HookedDDP):
 
     It takes DDP's arguments, and these as `BalancedDataParallel` does: `loss_fn`, `reduction`,
     `loss_count`, `batch_dims`, `shares`, `multiple_of`, `max_micro_batch` and `reserve_memory`.
-    A list has an entry for each rank.
+    A list has an entry for each rank. `pool_memory` must be False.
     """
 
     _unprobed: str | None = None  # for a subclass whose module must not be probed
@@ -51,8 +51,10 @@ class BalancedDistributedDataParallel(HookedDDP):
         multiple_of: int = 1,
         max_micro_batch: int | Sequence[int | None] | None = None,
         reserve_memory: int | Sequence[int | None] | None = None,
+        pool_memory: bool = False,
         **kwargs: Any,
     ) -> None:
+        options.refuse_pooling(pool_memory)
         given = {
             "loss_fn": loss_fn,
             "reduction": kept(reduction),

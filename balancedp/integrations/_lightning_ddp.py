@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
+from balancedp.distributed.options import refuse_pooling
 from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.wrapper import BalancedDistributedDataParallel
 from balancedp.integrations._options import refuse
@@ -28,6 +29,7 @@ class BalancedDDPStrategy(DDPStrategy):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         refuse("BalancedDDPStrategy", kwargs, _REFUSED)
+        refuse_pooling(kwargs.get("pool_memory", False))
         super().__init__(*args, **{"reduction": "mean", **kwargs})
 
     @property

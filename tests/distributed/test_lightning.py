@@ -58,7 +58,7 @@ def trainer(world, **options):
     return lightning.Trainer(
         accelerator="cpu",
         devices=world,
-        strategy=BalancedDDPStrategy(cluster_environment=Launched()),
+        strategy=BalancedDDPStrategy(cluster_environment=Launched(), pool_memory=False),
         **{"use_distributed_sampler": False, "max_steps": STEPS, **options},
         **dict.fromkeys(quiet, False),
     )
@@ -94,5 +94,7 @@ def test_what_would_go_wrong_is_refused(world):
 def test_options_that_do_not_apply():
     with pytest.raises(TypeError, match=r"max_micro_batch, got 4.*accumulate_grad_batches"):
         BalancedDDPStrategy(max_micro_batch=4)
+    with pytest.raises(ValueError, match=r"pool_memory.*got True.*ZeroRedundancyOptimizer"):
+        BalancedDDPStrategy(pool_memory=True)
     with pytest.raises(RuntimeError, match="train_dataloader"):
         BalancedDDPStrategy().batch_sampler(range(4), 2)
