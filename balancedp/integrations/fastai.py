@@ -30,6 +30,13 @@ class BalancedParallelTrainer(ParallelTrainer):  # type: ignore[misc]
             options,
             loss_fn="Callbacks and metrics need the predictions, so pass loss_func to the Learner.",
         )
+        if options.get("pool_memory", False) is not False:
+            raise ValueError(
+                f"pool_memory must be False with fastai, got {options['pool_memory']!r}: the "
+                "Learner moves the model to one device in every fit, and the optimizer's state "
+                "in every load. Use BalancedDataParallel(module, pool_memory=True) in a loop of "
+                "your own, or Fabric with BalancedStrategy(pool_memory=True)."
+            )
         super().__init__(device_ids)
         self._options = options
 

@@ -16,6 +16,9 @@ from balancedp.parallel import BalancedDataParallel
 
 __all__ = ["BalancedDDPStrategy", "BalancedStrategy"]
 
+_PLACING = ("pool_memory", "reserve_memory", "shares")  # the options that choose owners
+_OWN_FORWARD = "_forward_before_redirection"
+
 
 class BalancedStrategy(DataParallelStrategy):
     """This is Fabric's "dp" strategy with `BalancedDataParallel`, whose keywords it takes.
@@ -40,6 +43,14 @@ class BalancedStrategy(DataParallelStrategy):
         self._options = options
         self.wrapper: BalancedDataParallel[nn.Module] | None = None
 
+    def module_to_device(self, module: nn.Module) -> None:
+        """A pooled module may not fit on the first device, but it can be called from there."""
+        if self._options.get("pool_memory") and self.root_device.type != "cpu":
+            placing = {k: v for k, v in self._options.items() if k in _PLACING}
+            BalancedDataParallel(module, self.parallel_devices, **placing)
+        else:
+            super().module_to_device(module)
+
     def setup_module(self, module: nn.Module) -> BalancedDataParallel[nn.Module]:
         if isinstance(module, nn.DataParallel):
             raise TypeError("the module is already wrapped. Pass its .module to fabric.setup.")
@@ -61,18 +72,20 @@ class _Redirecting(BalancedDataParallel[nn.Module]):
         ):
             return super().forward(*args, **kwargs)
         captured = inspect.getclosurevars(patch).nonlocals
-        original = captured["original_forward"]
 
         def call_method(module: Any, /, *args: Any, _method: str, **kwargs: Any) -> Any:
-            module.forward, redirect = original, module.forward  # the method may call forward
+            # The method may call forward.
+            module.forward, redirect = vars(module)[_OWN_FORWARD], module.forward
             try:
                 return getattr(module, _method)(*args, **kwargs)
             finally:
                 module.forward = redirect
 
+        # As an attribute, it is pointed at each replica even if pool_memory has wrapped it.
+        vars(self.module)[_OWN_FORWARD] = captured["original_forward"]
         vars(self.module)["forward"] = MethodType(call_method, self.module)
         try:
             # As an argument, the name keeps apart what is learnt about each method's results.
             return super().forward(*args, _method=captured["method_name"], **kwargs)
         finally:
-            vars(self.module)["forward"] = original
+            vars(self.module)["forward"] = vars(self.module).pop(_OWN_FORWARD)

@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import gc
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
@@ -23,6 +25,9 @@ class BalancedTrainer(Trainer):
     `BalancedDataParallel`, for `plan` and `report()`.
     """
 
+    wrapper: "_WholeResults"
+    _prepared: nn.Module  # the wrapper, with accelerate's autocast
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._options = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
         check_options(
@@ -37,6 +42,12 @@ class BalancedTrainer(Trainer):
                 "BalancedTrainer drives every device from one process, but these arguments are "
                 "for a distributed run. Start the script with python, without deepspeed or fsdp."
             )
+        for half in ("fp16", "bf16") if self._options.get("pool_memory") else ():
+            if getattr(self.args, f"{half}_full_eval"):
+                raise ValueError(
+                    f"{half}_full_eval=True moves the whole model to {self.args.device}, which "
+                    f"undoes pool_memory=True. Leave it out: {half}=True evaluates under autocast."
+                )
         if self.args.device.type == "cpu":
             self._options["device_ids"] = self._options.get("device_ids") or ["cpu"]
         self.model_wrapped = self._wrap_anew(self.model)
@@ -70,6 +81,11 @@ class BalancedTrainer(Trainer):
         finally:
             self.args._n_gpu = devices
 
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        # A pooled model may not fit there, and the wrapper takes it from wherever it is.
+        if device.type == "cpu" or not self._options.get("pool_memory"):
+            super()._move_model_to_device(model, device)
+
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         # Each evaluation asks again, and a new wrapper would have to measure the devices again.
         same = model is self._prepared or model is self.wrapper.module
@@ -78,12 +94,16 @@ class BalancedTrainer(Trainer):
     def _wrap_anew(self, model: Any) -> nn.Module:
         if isinstance(model, nn.DataParallel):
             raise TypeError("model is already wrapped. Pass model.module to BalancedTrainer.")
-        marks = ("is_loaded_in_8bit", "is_loaded_in_4bit")
-        if self.is_model_parallel or any(getattr(model, mark, False) for mark in marks):
+        pooled = self._options.get("pool_memory")
+        if self.is_model_parallel and not pooled:
             raise ValueError(
-                "model is quantised or spread by device_map, so it cannot be copied to each "
-                "device. Load it whole and unquantised, or use Trainer."
+                f"model has a device_map that puts weights elsewhere than {self.args.device}. "
+                "Pass pool_memory=True, or load it whole on that device."
             )
+        if pooled and "wrapper" in vars(self):  # owners go by free memory, so the last model goes
+            del self.wrapper, self._prepared
+            self.callback_handler.model = model
+            gc.collect()
         self.wrapper = _WholeResults(model, loss_fn=_select, **self._options)
         first = self.wrapper.src_device_obj
         if first != self.args.device:

@@ -1,6 +1,9 @@
 """A real Fabric, against the bare module on the CPU."""
 
+import gc
+
 import pytest
+import simgpu
 import torch
 from models.available import library
 from reference import mlp, rand, same, same_gradients, twins
@@ -128,3 +131,41 @@ def test_the_plain_wrapper_in_a_single_device_fabric(rig):
     F.cross_entropy(twin(x), y).backward()
     assert wrapper.plan.sizes == (6, 2)
     same_gradients(net, twin)
+
+
+def test_a_pooled_module_that_is_too_large_for_the_first_device(sim, tmp_path):
+    def build():
+        module = Steps()
+        module.net = nn.Sequential(
+            nn.Linear(6, 64), *(nn.Linear(64, 64) for _ in range(16)), nn.Linear(64, 5)
+        )
+        return module.double()
+
+    def owners():
+        return [parameter.device for parameter in net.parameters()]
+
+    gc.collect()
+    # The weights alone take 526 KiB.
+    simgpu.configure(0, memory=(500 << 10) + torch.accelerator.memory_allocated(0))
+    fabric, (net, twin), (x, y) = fabric_on(sim, pool_memory=True), twins(build()), padded()
+    model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters()))
+    reference, placed = torch.optim.Adam(twin.parameters()), owners()
+    assert set(placed) == {sim.device(0), sim.device(1)}
+    state = {"model": model, "optimizer": optimizer}
+    for step in range(3):
+        batch = fabric.to_device((x, y))
+        fabric.backward(model.training_step(batch).mean())
+        fabric.backward(model(batch[0]).square().mean())
+        (twin.training_step((x, y)) + twin(x).square().mean()).backward()
+        same_gradients(net, twin)
+        for each in (optimizer, reference):
+            each.step()
+            each.zero_grad()
+        if step == 1:
+            fabric.save(tmp_path / "last.ckpt", state)
+            fabric.load(tmp_path / "last.ckpt", state)
+    assert fabric.strategy.wrapper.plan.sizes == (6, 2)
+    assert owners() == placed
+    for parameter, expected in zip(net.parameters(), twin.parameters(), strict=True):
+        same(parameter, expected)
+    same(fabric.to_device(twin)(batch[0]), model(batch[0]))

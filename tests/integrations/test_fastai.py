@@ -172,3 +172,11 @@ def test_the_plain_wrapper_as_a_learners_model(rig):
     learner(model, rig.device(0)).fit(2)
     assert model.plan.sizes == (6, 2)
     same_state(net, reference.model)
+
+
+def test_pooling_is_refused():
+    with pytest.raises(ValueError, match=r"pool_memory.*got True.*BalancedStrategy"):
+        BalancedParallelTrainer(pool_memory=True)
+    learn = learner(classifier(), "sim:0", [BalancedParallelTrainer([0, 1], pool_memory=False)])
+    learn.fit(1)
+    assert sum(learn.balanced_parallel_trainer.wrapper.plan.sizes) == 8

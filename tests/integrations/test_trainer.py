@@ -1,8 +1,10 @@
 """The real Trainer, against the same Trainer on the CPU alone."""
 
 import copy
+import gc
 
 import pytest
+import simgpu
 import torch
 from models.available import library
 from reference import same
@@ -86,8 +88,10 @@ def alone(net, arguments, changes=(), **options):
 
 def same_weights(net, twin, start, tolerance=TOLERANCE):
     """Compares what training added, since the starting weights would swamp it."""
-    sides = [nn.utils.parameters_to_vector(m.parameters()).detach().cpu() for m in (net, twin)]
-    start = nn.utils.parameters_to_vector(start.parameters()).detach()
+    *sides, start = (
+        torch.cat([p.detach().cpu().flatten() for p in each.parameters() if p.requires_grad])
+        for each in (net, twin, start)
+    )
     error = float((sides[0] - sides[1]).norm() / (sides[1] - start).norm())
     print(f" update error {error:.1e}")
     assert error < 5 * tolerance
@@ -310,8 +314,10 @@ def test_bad_setups_are_refused(sim, arguments):
         BalancedTrainer(sim.wrap(gpt2()), args)
     spread = gpt2()
     spread.hf_device_map = {"transformer": "sim:0", "lm_head": "sim:1"}
-    with pytest.raises(ValueError, match="device_map"):
+    with pytest.raises(ValueError, match=r"device_map.*pool_memory=True"):
         BalancedTrainer(spread, args)
+    with pytest.raises(ValueError, match=r"fp16_full_eval=True.*pool_memory=True"):
+        BalancedTrainer(gpt2(), arguments(sim.device(0), fp16_full_eval=True), pool_memory=True)
 
 
 @pytest.mark.parametrize("num_items_in_batch", [True, False])
@@ -332,3 +338,101 @@ def test_the_plain_wrapper_in_the_plain_trainer(rig, arguments, num_items_in_bat
         return
     trainer.train()
     same_weights(net, reference.model, start)
+
+
+def llama():
+    """Its matrices are large enough to have owners."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=23, num_hidden_layers=2, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def leave_free(index, kibibytes):
+    gc.collect()  # a pooled module refers to itself
+    simgpu.configure(index, memory=(kibibytes << 10) + torch.accelerator.memory_allocated(index))
+
+
+def owners(net):
+    return [parameter.device for parameter in net.parameters()]
+
+
+@pytest.fixture
+def on_two(sim, arguments):
+    def build(net, changes, **options):
+        options = {"train_dataset": texts(), "shares": [3, 1], "pool_memory": True, **options}
+        args = arguments(sim.device(0), 2, **changes)
+        return BalancedTrainer(net, args, device_ids=[0, 1], **options)
+
+    return build
+
+
+def test_a_pooled_model_trains_evaluates_and_resumes(sim, on_two, arguments, tmp_path):
+    changes = {"max_steps": 3, "optim": "adamw_torch", "adam_epsilon": 0.1, "max_grad_norm": 0.5}
+    reference = alone(llama(), arguments, changes)
+    expected = reference.evaluate(texts(8))["eval_loss"]
+    leave_free(0, 800)  # with gradients and Adam's state, it takes 0.9 MiB
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        trainer = net = None
+        gc.collect()
+        trainer = on_two(net := llama(), {**changes, "save_strategy": "steps", "save_steps": 2})
+        placed = owners(net)
+        assert set(placed) == {sim.device(0), sim.device(1)}
+        trainer.train(resume_from_checkpoint=checkpoint)
+        assert trainer.evaluate(texts(8))["eval_loss"] == pytest.approx(expected, abs=TOLERANCE)
+        assert trainer.wrapper.plan.sizes == (6, 2)
+        assert owners(net) == placed
+        assert [trainer.optimizer.state[p]["exp_avg"].device for p in net.parameters()] == placed
+        same_weights(net, reference.model, llama())
+
+
+def test_a_pooled_model_init_has_the_last_models_memory(on_two):
+    for index in (0, 1):
+        leave_free(index, 700)
+    trainer = on_two(None, {"max_steps": 1}, model_init=llama)
+    placed = owners(trainer.model)
+    trainer.train()
+    assert len(set(placed)) > 1
+    assert owners(trainer.model) == placed
+
+
+def test_a_device_map_is_pooled(sim, on_two, arguments, tmp_path):
+    start, changes = llama(), {"max_steps": 2}
+    start.save_pretrained(tmp_path)
+    reference = alone(start, arguments, changes)
+    places = {"model": "sim:1", "lm_head": "sim:0"}
+    net = type(start).from_pretrained(tmp_path, device_map=places, use_kernels=False)
+    trainer = on_two(net, changes)
+    trainer.train()
+    assert trainer.wrapper.plan.sizes == (6, 2)
+    assert set(owners(net.model)) == {sim.device(0), sim.device(1)}
+    same_weights(net, reference.model, start)
+
+
+@pytest.mark.parametrize("pool_memory", [False, True])
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
+def test_a_4_bit_model_with_a_lora(sim, on_two, arguments, tmp_path, monkeypatch, pool_memory):
+    peft, _ = library("peft"), library("bitsandbytes")
+    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cpu")  # safetensors knows no sim
+
+    def load(device):
+        bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        options = {"quantization_config": bits, "device_map": {"": device}, "use_kernels": False}
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base", **options)
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(base, lora)
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=23, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    changes = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+    twin = load("sim:0")
+    transformers.Trainer(twin, arguments("sim:0", max_steps=3), train_dataset=texts()).train()
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        trainer = on_two(net := load("sim:0"), changes, pool_memory=pool_memory)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        assert trainer.wrapper.plan.sizes == (6, 2)
+        packed = {p.device for p in net.parameters() if p.dtype == torch.uint8}
+        assert (sim.device(1) in packed) is pool_memory
+        same_weights(net, twin, load("sim:0"))
