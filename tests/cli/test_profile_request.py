@@ -1,5 +1,6 @@
 """What `profile` reads from its command line, and what it refuses before measuring."""
 
+import importlib.util
 import sys
 
 import pytest
@@ -62,6 +63,9 @@ def test_devices_are_read_as_people_type_them(text, devices):
         *(("--devices", text) for text in ("", "0,,1", "9", "-1", "gpu", "cuda:7", "meta")),
         ("--amp", "fp8"),
         ("--steps", "0"),
+        ("--dtype", "int3"),
+        ("--lora", "0"),
+        ("--seq-len", "long"),
         ("--plot", "picture.doc"),
     ],
 )
@@ -71,11 +75,20 @@ def test_a_bad_value_is_named(option, value, capsys):
     assert value in line
 
 
-@pytest.mark.parametrize("name", ["resnet", "model.py", "model.py:", ":build", "a:b c"])
-def test_a_bad_model_name_gets_the_choices(name, capsys):
+@pytest.mark.parametrize(
+    "name", ["resnet", "model.py", "model.py:", ":build", "a:b c", "./a", "a/b/c"]
+)
+def test_a_bad_model_name_gets_the_choices(name, capsys, monkeypatch):
+    if importlib.util.find_spec("huggingface_hub"):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     line = refusal(capsys, name)
     assert repr(name) in line
     assert "resnet18" in line
+
+
+@pytest.mark.parametrize("option", ["--seq-len=8", "--dtype=bf16", "--lora=4", "--checkpointing"])
+def test_options_for_hugging_face_are_not_ignored_elsewhere(option, capsys):
+    assert f"{option.partition('=')[0]} describes a Hugging Face" in refusal(capsys, "mlp", option)
 
 
 def test_a_shape_with_the_batch_size_in_it_is_explained(capsys):

@@ -8,10 +8,19 @@ from collections.abc import Iterator
 
 from balancedp.cli.endings import dying_on_ctrl_c
 from balancedp.cli.output import add_json_option, print_json
-from balancedp.cli.profile.request import BUILT_IN, USUAL_SHARD, USUAL_STEPS, ProfileRequest
+from balancedp.cli.profile.request import (
+    BUILT_IN,
+    FOUR_BIT,
+    HUB_SHARD,
+    USUAL_SHARD,
+    USUAL_STEPS,
+    USUAL_TOKENS,
+    ProfileRequest,
+)
 
 SUMMARY = (
-    "Measure a model on each device, predict the best split, and time it against equal shards."
+    "Say whether a model fits, measure it on each device, and time the best split against "
+    "equal shards."
 )
 
 
@@ -20,8 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help=f"a built-in model ({', '.join(BUILT_IN)}), package.module:callable or "
-        "file.py:callable. The callable returns a module, (module, batch) or (module, batch, loss)",
+        help=f"a built-in model ({', '.join(BUILT_IN)}), a Hugging Face name or folder, "
+        "package.module:callable or file.py:callable. The callable returns a module, "
+        "(module, batch) or (module, batch, loss)",
     )
     parser.add_argument(
         "--input-shape",
@@ -31,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-size",
         metavar="N",
-        help=f"for all devices together (default: the example's, or {USUAL_SHARD} for each device)",
+        help=f"for all devices together (default: the example's, or {USUAL_SHARD} for each device; "
+        f"{HUB_SHARD} for each with a Hugging Face model)",
     )
     parser.add_argument(
         "--devices", metavar="LIST", help="such as 0,1 or cpu,cpu (default: every accelerator)"
@@ -43,21 +54,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", metavar="FILE", help="draw the curves and a timeline, as .png, .svg or .pdf"
     )
+    parser.add_argument(
+        "--pool-memory",
+        action="store_true",
+        help="spread the weights over the devices and the host",
+    )
+    parser.add_argument(
+        "--fit-only", action="store_true", help="say whether the model fits, and measure nothing"
+    )
     add_json_option(parser)
+    hub = parser.add_argument_group("options for a Hugging Face model")
+    hub.add_argument(
+        "--seq-len",
+        metavar="N",
+        help=f"tokens in a sample (default: {USUAL_TOKENS}, or the model's limit if that is lower)",
+    )
+    hub.add_argument(
+        "--dtype",
+        metavar=f"fp32|bf16|fp16|{FOUR_BIT}",
+        help="of the weights (default: the config's)",
+    )
+    hub.add_argument("--lora", metavar="RANK", help="train only a LoRA on every linear layer")
+    hub.add_argument(
+        "--checkpointing", action="store_true", help="recompute activations in backward"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     request = ProfileRequest.read(arguments)
     with dying_on_ctrl_c():
-        from balancedp.cli.profile import procedure, showing
+        from balancedp.cli.profile import procedure, results, showing, workload
 
-    with _stdout_to_stderr():
-        profile = procedure.take_profile(request)
-    if arguments.json:
-        print_json(showing.as_json(profile))
-    else:
-        showing.show(profile)
-    if request.plot is not None:  # last, so that a full disk does not cost the figures
+    def show(summary: results.Summary) -> None:
+        if arguments.json:
+            print_json(showing.as_json(summary))
+        else:
+            showing.show(summary)
+
+    try:
+        with _stdout_to_stderr():
+            profile = (procedure.take_summary if request.fit_only else procedure.take_profile)(
+                request
+            )
+    except workload.NoRoomError as error:
+        show(error.summary)
+        raise
+    show(profile)
+    # Last, so that a full disk does not cost the figures.
+    if request.plot is not None and isinstance(profile, results.Profile):
         from balancedp.cli.profile import plotting
 
         plotting.draw(profile, request.plot)

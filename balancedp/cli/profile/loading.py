@@ -25,6 +25,10 @@ class Loaded:
     module: nn.Module
     batch: Any = None
     loss_fn: Callable[..., Any] | None = None
+    # These are for a module on the meta device.
+    parameters: int | None = None  # before any were packed
+    details: str | None = None
+    allocate: Callable[..., None] | None = None  # takes each parameter's device, and the first
 
 
 @contextlib.contextmanager

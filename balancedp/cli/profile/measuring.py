@@ -1,5 +1,6 @@
 """This module times the wrapper's real steps, the links, and the first device's work for others."""
 
+import copy
 import math
 import statistics
 import time
@@ -36,15 +37,17 @@ _LONG_COPY = 0.02  # seconds
 
 
 class Runner:
-    """A runner times a wrapper with fixed shares. The module must be on the first of `devices`."""
+    """A runner times a wrapper. The module must be pooled, or on the first of `devices`."""
 
     def __init__(
-        self, workload: Workload, devices: Sequence[torch.device], shares: Sequence[int]
+        self, workload: Workload, devices: Sequence[torch.device], shares: Sequence[int] | None
     ) -> None:
         self._workload, self._devices = workload, devices
-        self._model = BalancedDataParallel(
-            workload.module, devices, loss_fn=workload.loss_fn, shares=shares
-        )
+        if workload.pool is None:
+            self._model = BalancedDataParallel(workload.module, devices)
+        else:  # a new wrapper would choose the owners again, by these shares
+            self._model = copy.copy(workload.pool)
+        self._model.loss_fn, self._model.shares = workload.loss_fn, shares
 
     @property
     def schedule(self) -> Schedule:

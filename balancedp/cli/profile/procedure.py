@@ -1,5 +1,6 @@
 """This module measures each device, predicts, and only then runs the splits that it predicted."""
 
+import gc
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,43 +18,62 @@ from balancedp.cli.profile.measuring import (
 )
 from balancedp.cli.profile.predicting import Forecast
 from balancedp.cli.profile.request import ProfileRequest
-from balancedp.cli.profile.results import Contender, DeviceProfile, Profile, TimedStep, labels_of
-from balancedp.cli.profile.workload import Workload, prepared
+from balancedp.cli.profile.results import (
+    Contender,
+    DeviceProfile,
+    Profile,
+    Summary,
+    TimedStep,
+    labels_of,
+)
+from balancedp.cli.profile.workload import Workload, prepared, summarise
 from balancedp.cli.progress import Progress
 from balancedp.hardware.devices import CPU, all_accelerators, parse_device
+from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.plan import Plan, Sizes
+from balancedp.pooling.bare import fetch_in_forward
+from balancedp.pooling.owners import owned_bytes
 
 _WARM_UP = 2  # steps, for the probes and for autotuning
+_SETTLING = 6  # steps, in which the wrapper finds its own split
 _FAR_OFF = 0.15  # of a measured step
+
+
+def take_summary(request: ProfileRequest) -> Summary:
+    return summarise(request, _devices(request))
 
 
 def take_profile(request: ProfileRequest) -> Profile:
     devices = _devices(request)
     with prepared(request, devices) as workload:
+        summary, owned = workload.summary, None
+        if summary.pool_memory:
+            owned = {str(device): size for device, size in owned_bytes(workload.module).items()}
         measured = _measure(workload, devices, request.steps)
+        compare = _compare_pooled if summary.pool_memory else _compare
         # The wrapper's warnings about the splits that count belong with the results.
         with warnings.catch_warnings(record=True) as caught, explained("comparing the splits"):
             warnings.simplefilter("always", UserWarning)
-            best, equal, alone = _compare(workload, devices, measured, request.steps)
+            best, equal, alone = compare(workload, devices, measured, request.steps)
     notes = [*_notes(request, devices, measured), *(str(each.message) for each in caught)]
-    error = max(abs(c.predicted / c.step.seconds - 1) for c in (best, equal, alone) if c)
+    predicted = [(c.predicted, c.step) for c in (best, equal, alone) if c and c.predicted]
+    error = max((abs(seconds / step.seconds - 1) for seconds, step in predicted), default=0)
     if error > _FAR_OFF:
         notes.append(
             f"A prediction is {error:.0%} off. Other work on the machine does that, and so do "
             "devices that wait for Python or slow each other down. Trust the measured figures."
         )
     return Profile(
-        model=request.model,
-        parameters=sum(param.numel() for param in workload.module.parameters()),
+        **vars(summary),
         batch_size=workload.size,
         sample_bytes=workload.sample_bytes,
-        amp=request.amp,
         loss=workload.loss,
         devices=tuple(measured),
         best=best,
         equal=equal,
         alone=alone,
         notes=tuple(dict.fromkeys(notes)),
+        owned=owned,
     )
 
 
@@ -69,15 +89,19 @@ def _devices(request: ProfileRequest) -> list[torch.device]:
 def _measure(
     workload: Workload, devices: Sequence[torch.device], steps: int
 ) -> list[DeviceProfile]:
-    measured = []
+    measured, summary = [], workload.summary
+    tight = summary.fit.verdict == "pooled" and not summary.pool_memory
+    advice = "With Adam's state, the model fits only with --pool-memory." * tight
     progress = Progress("measuring", len(devices) * len(ladder(workload.size)))
     with progress, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # nobody is advised to run these splits
         for k, device in enumerate(devices):
-            with explained(f"training on {device}"):
+            with explained(f"training on {device}", advice):
                 measured.append(measure_device(workload, devices, k, steps, progress.advance))
     if not any(device.curve for device in measured):
-        raise CommandError("no device has room for one piece. Free memory, or shrink a sample.")
+        raise CommandError(
+            f"no device has room for one piece. Free memory, or shrink a sample. {advice}".rstrip()
+        )
     return measured
 
 
@@ -115,6 +139,49 @@ def _compare(
     return winner, Contender("equal shards", forecast.seconds(equal), timed[equal]), alone
 
 
+def _compare_pooled(
+    workload: Workload,
+    devices: Sequence[torch.device],
+    measured: Sequence[DeviceProfile],
+    steps: int,
+) -> tuple[Contender, Contender | None, Contender | None]:
+    """The wrapper finds its own split. The contenders run one after another, for lack of room."""
+    granularity = next(device.granularity for device in measured if device.curve)
+    forecast = Forecast([device.curve for device in measured], workload.size, granularity)
+    roomy = {holder.id for holder in workload.summary.fit.holders if holder.fits_alone}
+    able = [k for k, device in enumerate(measured) if device.curve and device.id in roomy]
+    several = len(devices) > 1
+    progress = Progress("comparing", (1 + several * (1 + bool(able))) * (_SETTLING + steps))
+
+    def timed(name: str, on: Sequence[torch.device], shares: Sizes | None) -> Contender:
+        gc.collect()  # the last wrapper's copies
+        runner, taken = Runner(workload, on, shares), []
+        for _ in range(_SETTLING + steps):
+            taken.append(runner.step(workload.size))
+            progress.advance(name)
+        return Contender(name, None, typical(taken[_SETTLING:]))
+
+    with progress:
+        if not several:
+            return timed("pooled", devices, None), None, None
+        best, equal = (
+            timed("balanced", devices, None),
+            timed("equal shards", devices, forecast.equal()),
+        )
+        if not able:
+            return best, equal, None
+        k = min(able, key=lambda k: measured[k].curve[-1].seconds)
+        workload.pool = None
+        fetch_in_forward(workload.module, None)
+        try:
+            lone = timed(f"{labels_of(devices)[k]} alone", [devices[k]], None)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return best, equal, None
+    return best, equal, replace(lone, step=_in_place(lone.step, k, len(devices)), only=k)
+
+
 def _take_turns(
     workload: Workload,
     devices: Sequence[torch.device],
@@ -145,6 +212,8 @@ def _notes(
     notes = [f"{each.id} has no room for one piece." for each in measured if not each.curve]
     if request.devices is None and devices[0] == CPU:
         notes.append("This machine has no usable accelerator. --devices cpu,cpu tries two workers.")
+    if request.pool_memory and set(devices) == {CPU}:
+        notes.append("--pool-memory changes nothing on the CPU, which has only one memory.")
     if devices.count(CPU) > 1:
         notes.append("Each CPU worker has its own part of the cores, also when it works alone.")
     return notes

@@ -20,8 +20,16 @@ BUILT_IN: dict[str, Shape] = {
     "transformer": (256,),
 }
 USUAL_SHARD, USUAL_STEPS = 32, 5
+HUB_SHARD, USUAL_TOKENS = 8, 512  # for a Hugging Face model; the first is Trainer's default
+FOUR_BIT = "nf4"
+MODEL_FORMS = (
+    f"Give a built-in model ({', '.join(BUILT_IN)}), a Hugging Face name or folder, "
+    "package.module:callable or file.py:callable."
+)
 
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+_DTYPES = {"fp32": "float32", **_PRECISIONS, FOUR_BIT: FOUR_BIT}
+_HUB_NAME = r"(\w[\w.-]*/)?\w[\w.-]*"
 _FORMATS = (".png", ".svg", ".pdf")
 _COUNT = r"0*[1-9][0-9]{0,29}"
 _TIMES = r"\s*[,x*\N{MULTIPLICATION SIGN}]\s*|\s+"
@@ -38,18 +46,44 @@ class ProfileRequest:
     amp: str | None = None  # the name of a torch dtype
     steps: int = USUAL_STEPS
     plot: Path | None = None
+    pool_memory: bool = False
+    fit_only: bool = False
+    # These describe a Hugging Face model.
+    seq_len: int | None = None
+    dtype: str | None = None  # the name of a torch dtype, or FOUR_BIT
+    lora: int | None = None  # its rank
+    checkpointing: bool = False
+
+    @property
+    def is_hugging_face(self) -> bool:
+        return self.model not in BUILT_IN and not _is_callable(self.model)
 
     @classmethod
     def read(cls, given: argparse.Namespace) -> Self:
-        return cls(
+        request = cls(
             model=_model(given.model),
             input_shape=None if given.input_shape is None else read_shape(given.input_shape),
             batch_size=_count("--batch-size", given.batch_size),
             devices=None if given.devices is None else read_devices(given.devices),
-            amp=None if given.amp is None else _precision(given.amp),
+            amp=None if given.amp is None else _choice("--amp", given.amp, _PRECISIONS),
             steps=_count("--steps", given.steps) or USUAL_STEPS,
             plot=None if given.plot is None else _plot(given.plot),
+            pool_memory=given.pool_memory,
+            fit_only=given.fit_only,
+            seq_len=_count("--seq-len", given.seq_len),
+            dtype=None if given.dtype is None else _choice("--dtype", given.dtype, _DTYPES),
+            lora=_count("--lora", given.lora),
+            checkpointing=given.checkpointing,
         )
+        for name in ("seq_len", "dtype", "lora", "checkpointing"):
+            if getattr(request, name) and not request.is_hugging_face:
+                raise CommandError(
+                    f"--{name.replace('_', '-')} describes a Hugging Face model, but MODEL is "
+                    f"{request.model!r}. Leave it out."
+                )
+        if request.fit_only and request.plot is not None:
+            raise CommandError("--fit-only measures nothing for --plot to draw. Leave one out.")
+        return request
 
 
 def read_shape(text: str) -> Shape:
@@ -76,13 +110,24 @@ def _unbracketed(text: str) -> str:
     return text.removesuffix(",").strip()
 
 
-def _model(text: str) -> str:
+def _is_callable(text: str) -> bool:
     source, _, name = text.rpartition(":")
-    if text not in BUILT_IN and not (source and all(map(str.isidentifier, name.split(".")))):
-        raise CommandError(
-            f"MODEL is {text!r}. Give a built-in model ({', '.join(BUILT_IN)}), "
-            "package.module:callable or file.py:callable."
-        )
+    named = bool(source) and all(map(str.isidentifier, name.split(".")))
+    return named and not os.path.isdir(os.path.expanduser(text))
+
+
+def _model(text: str) -> str:
+    if text in BUILT_IN or _is_callable(text):
+        return text
+    path = os.path.expanduser(text)
+    if os.path.isdir(path):
+        if not os.path.isfile(os.path.join(path, "config.json")):
+            raise CommandError(
+                f"MODEL is the folder {text!r}, which has no config.json. Give one that a whole "
+                "model's save_pretrained wrote."
+            )
+    elif os.path.exists(path) or text.endswith(".py") or not re.fullmatch(_HUB_NAME, text):
+        raise CommandError(f"MODEL is {text!r}, which is no folder and no name. {MODEL_FORMS}")
     return text
 
 
@@ -92,10 +137,10 @@ def _count(option: str, text: str | None) -> int | None:
     return None if text is None else int(text)
 
 
-def _precision(text: str) -> str:
-    name = _PRECISIONS.get(text.lower(), text.lower())
-    if name not in _PRECISIONS.values():
-        raise CommandError(f"--amp is {text!r}. Give {' or '.join(_PRECISIONS)}.")
+def _choice(option: str, text: str, names: dict[str, str]) -> str:
+    name = names.get(text.lower(), text.lower())
+    if name not in names.values():
+        raise CommandError(f"{option} is {text!r}. Give {' or '.join(names)}.")
     return name
 
 

@@ -1,6 +1,6 @@
 """This module defines what a profile holds. Times are in seconds, and sizes of memory in bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from balancedp.planning.plan import Granularity, Plan
@@ -71,26 +71,73 @@ class Contender:
     """A contender is one way to run the batch, with its predicted time and a measured step."""
 
     name: str
-    predicted: float
+    predicted: float | None  # the step model knows nothing of fetched weights
     step: TimedStep
     only: int | None = None  # the position of a device that works alone and holds the module
 
 
 @dataclass(frozen=True)
-class Profile:
-    """A profile is everything that the command measured and predicted."""
+class Holder:
+    """A holder is a device or the host, with its part of the module."""
+
+    id: str
+    free_bytes: float  # without the module
+    weight_bytes: int
+    needed_bytes: int  # for those weights, their gradients and Adam's state
+    fits_alone: bool  # the whole module would fit on it
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """A shortfall says where pooling fails, and for what."""
+
+    id: str
+    what: str
+    needed_bytes: float
+    free_bytes: float
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fit says whether the weights, their gradients and Adam's state have room, and where."""
+
+    verdict: str  # "first_device", "pooled" or "none"
+    weight_bytes: int
+    gradient_bytes: int
+    needed_bytes: int
+    holders: tuple[Holder, ...]  # from the first device on
+    owners: tuple[str, ...]  # one for each parameter; empty if it does not fit
+    shortfall: Shortfall | None
+
+    def allows(self, *, pool_memory: bool) -> bool:
+        return self.verdict == "first_device" or (self.verdict == "pooled" and pool_memory)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A summary is what the command knows of a model before it measures anything."""
 
     model: str
+    details: str | None  # of a Hugging Face model
     parameters: int
+    amp: str | None
+    pool_memory: bool
+    fit: Fit
+
+
+@dataclass(frozen=True)
+class Profile(Summary):
+    """A profile is everything that the command measured and predicted."""
+
     batch_size: int
     sample_bytes: float
-    amp: str | None
     loss: str
     devices: tuple[DeviceProfile, ...]
     best: Contender
     equal: Contender | None  # these two are None if there is only one device
-    alone: Contender | None
+    alone: Contender | None  # and this one if the module fits only when pooled
     notes: tuple[str, ...]
+    owned: Mapping[str, int] | None = None  # bytes of parameters by device, in a pooled run
 
     @property
     def measured_on(self) -> str:
@@ -110,7 +157,9 @@ class Profile:
         quickest = min([self.best, *self.rivals], key=lambda each: each.step.seconds)
         return quickest if self.measured_gain(quickest) < _CLEAR_LOSS else self.best
 
-    def predicted_gain(self, rival: Contender) -> float:
+    def predicted_gain(self, rival: Contender) -> float | None:
+        if rival.predicted is None or self.best.predicted is None:
+            return None
         return rival.predicted / self.best.predicted
 
     def measured_gain(self, rival: Contender) -> float:

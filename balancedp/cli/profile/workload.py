@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,15 +14,31 @@ from balancedp.batch.rules import find_loss
 from balancedp.batch.split import Batch, Leaves, positional_names
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.cli.endings import CommandError
-from balancedp.cli.profile import built_in
+from balancedp.cli.profile import built_in, hub_model
 from balancedp.cli.profile.failures import explained
+from balancedp.cli.profile.fitting import fit_of
 from balancedp.cli.profile.loading import Loaded, load
-from balancedp.cli.profile.request import BUILT_IN, USUAL_SHARD, ProfileRequest, Shape
+from balancedp.cli.profile.request import BUILT_IN, HUB_SHARD, USUAL_SHARD, ProfileRequest, Shape
+from balancedp.cli.profile.results import Summary
 from balancedp.cli.profile.sizing import activation_bytes, check_host_room
 from balancedp.hardware.devices import CPU
+from balancedp.parallel import BalancedDataParallel
 from balancedp.probe.result import FULL_PROBE
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class NoRoomError(CommandError):
+    """This error says that the model does not fit in the way that was asked for."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__(
+            f"{summary.model!r} fits only with --pool-memory. Add that flag."
+            if summary.fit.verdict == "pooled"
+            else f"{summary.model!r} does not fit, even with --pool-memory. Freeze or quantize "
+            "some weights, free some memory, or add a device."
+        )
+        self.summary = summary
 
 
 @dataclass
@@ -32,6 +48,7 @@ class Workload:
     The batch stays on the host, where a DataLoader would leave it.
     """
 
+    summary: Summary
     module: nn.Module
     loss_fn: Callable[..., Any] | None
     loss: str  # "given", "built-in", "the module's own" or "stand-in"
@@ -39,6 +56,7 @@ class Workload:
     amp: torch.dtype | None
     _example: Batch
     _leaves: Leaves
+    pool: BalancedDataParallel[nn.Module] | None = None  # the wrapper that spread the module
 
     @property
     def sample_bytes(self) -> float:
@@ -62,30 +80,85 @@ class Workload:
             yield
 
 
+def summarise(request: ProfileRequest, devices: Sequence[torch.device]) -> Summary:
+    with _opened(request, len(devices)) as (loaded, _):
+        summary = _summary(request, loaded, devices)
+    if not summary.fit.allows(pool_memory=summary.pool_memory):
+        raise NoRoomError(summary)
+    return summary
+
+
 @contextlib.contextmanager
 def prepared(request: ProfileRequest, devices: Sequence[torch.device]) -> Iterator[Workload]:
-    """The workload comes with the module on the first device."""
-    size = request.batch_size or USUAL_SHARD * len(devices)
-    shape = request.input_shape or BUILT_IN.get(request.model)
-    if shape is not None:  # before a model is built for it
-        _check_batch(4.0 * math.prod(map(float, shape)), size)
-    with contextlib.ExitStack() as stack:
-        if shape is not None and request.model in BUILT_IN:
-            loaded, loss = built_in.build(request.model, shape), "built-in"
-            batch = loaded.batch
-        else:
-            loaded, loss = stack.enter_context(load(request.model)), "given"
-            batch = _example_for(loaded, shape)
-        example = _read(loaded, batch)
-        if request.batch_size is None and shape is None:
-            size = example.size
+    """The workload comes with the module on the first device, or pooled."""
+    with _opened(request, len(devices)) as (loaded, size):
+        example = _read(loaded, loaded.batch)
+        size = size or example.size
         _check_batch(example.sample_bytes(), size)
+        summary = _summary(request, loaded, devices)
+        _check_fit(summary, loaded)
+        if loaded.allocate is not None:
+            if CPU in devices and not summary.pool_memory:
+                check_host_room(summary.fit.weight_bytes, "the weights", "Add --fit-only.")
+            with explained("making random weights"):
+                loaded.allocate([torch.device(name) for name in summary.fit.owners], devices[0])
         amp = None if request.amp is None else getattr(torch, request.amp)
         with explained("repeating the example batch"):
             leaves = _repeated(example, size)
-        workload = Workload(loaded.module.train(), loaded.loss_fn, loss, size, amp, example, leaves)
+        module, loss = loaded.module.train(), "built-in" if request.model in BUILT_IN else "given"
+        workload = Workload(summary, module, loaded.loss_fn, loss, size, amp, example, leaves)
+        _place(workload, devices)
         _try_out(workload, devices)
         yield workload
+
+
+@contextlib.contextmanager
+def _opened(request: ProfileRequest, count: int) -> Iterator[tuple[Loaded, int | None]]:
+    """The model comes with a batch, and the size to repeat it to unless that is its own."""
+    if request.is_hugging_face:
+        yield hub_model.outline(request), request.batch_size or HUB_SHARD * count
+        return
+    size = request.batch_size or USUAL_SHARD * count
+    shape = request.input_shape or BUILT_IN.get(request.model)
+    if shape is not None:  # before a model is built for it
+        _check_batch(4.0 * math.prod(map(float, shape)), size)
+    if shape is not None and request.model in BUILT_IN:
+        yield built_in.build(request.model, shape), size
+        return
+    with load(request.model) as loaded:
+        if not request.fit_only or _is_lazy(loaded.module):
+            loaded = replace(loaded, batch=_example_for(loaded, shape))
+        yield loaded, request.batch_size if shape is None else size
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
+def _summary(request: ProfileRequest, loaded: Loaded, devices: Sequence[torch.device]) -> Summary:
+    module, pooled = loaded.module, request.pool_memory and set(devices) != {CPU}
+    if not any(param.requires_grad for param in module.parameters()):
+        raise CommandError("the model has no parameter to train. Unfreeze one.")
+    if _is_lazy(module):  # its sizes come from its first pass
+        example = _read(loaded, loaded.batch)
+        args, kwargs = example.arguments(_repeated(example, 2))
+        if loaded.loss_fn is not None:
+            kwargs.pop("target", None)
+        with explained(f"moving the model to {devices[0]}"):
+            module.to(devices[0])
+        _small_pass(module, (args, kwargs), devices[0])
+    with explained("sizing the model"):
+        fit = fit_of(module, devices, pool_memory=pooled)
+        count = loaded.parameters or sum(param.numel() for param in module.parameters())
+    return Summary(request.model, loaded.details, count, request.amp, pooled, fit)
+
+
+def _check_fit(summary: Summary, loaded: Loaded) -> None:
+    """A module that exists already is measured if it has room without an optimizer."""
+    fit, exists = summary.fit, loaded.allocate is None and not summary.pool_memory
+    runs = exists and fit.weight_bytes + fit.gradient_bytes <= fit.holders[0].free_bytes
+    if not (runs or fit.allows(pool_memory=summary.pool_memory)):
+        raise NoRoomError(summary)
 
 
 def _check_batch(sample_bytes: float, size: int) -> None:
@@ -149,26 +222,34 @@ def _repeated(example: Batch, size: int) -> Leaves:
     return [repeat(leaf, role.rows) if role.kind is Kind.CUT else leaf for leaf, role in pairs]
 
 
-def _try_out(workload: Workload, devices: Sequence[torch.device]) -> None:
-    """One small pass of the bare module shows a wrong shape, and whether the module has a loss."""
+def _place(workload: Workload, devices: Sequence[torch.device]) -> None:
     module, first_device = workload.module, devices[0]
-    if not any(param.requires_grad for param in module.parameters()):
-        raise CommandError("the model has no parameter to train. Unfreeze one.")
-    if CPU in devices:
+    if CPU in devices and not workload.summary.pool_memory:  # a pooled one may not fit there
         probed = min(workload.size, FULL_PROBE)
         with explained("moving the model to cpu"), workload.autocast([CPU]):
             need = activation_bytes(module.cpu(), *workload.inputs(probed))
         check_host_room(need, f"a pass over {probed} samples on cpu", "Make a sample smaller.")
+    if workload.summary.pool_memory:
+        with explained("spreading the model"):
+            workload.pool = BalancedDataParallel(module, devices, pool_memory=True)
     with explained(f"moving the model to {first_device}"):
-        module.to(first_device)
+        if workload.pool is None:
+            module.to(first_device)
         if isinstance(workload.loss_fn, nn.Module):
             workload.loss_fn.to(first_device)
-    inputs = workload.inputs(min(workload.size, 2))
+
+
+def _small_pass(module: nn.Module, inputs: Arguments, device: torch.device) -> Any:
     shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors_in(inputs)[:4])
-    trying = explained(f"running the model on an input of shape {shapes}")
-    with trying, torch.no_grad(), workload.autocast(devices):
-        args, kwargs = map_tensors(inputs, lambda tensor: tensor.to(first_device, copy=True))
-        output = module(*args, **kwargs)
+    with explained(f"running the model on an input of shape {shapes}"), torch.no_grad():
+        args, kwargs = map_tensors(inputs, lambda tensor: tensor.to(device, copy=True))
+        return module(*args, **kwargs)
+
+
+def _try_out(workload: Workload, devices: Sequence[torch.device]) -> None:
+    """One small pass of the bare module shows a wrong shape, and whether the module has a loss."""
+    with workload.autocast(devices):
+        output = _small_pass(workload.module, workload.inputs(min(workload.size, 2)), devices[0])
     if workload.loss_fn is None:
         try:
             find_loss(output, "the module")
