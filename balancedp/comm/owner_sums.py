@@ -34,11 +34,11 @@ class OwnerSums:
     def __init__(
         self,
         weights: Mapping[int, Tensor],
-        hosted: Iterable[int],
+        hosted: Iterable[tuple[Hashable, int]],
         streams: Mapping[torch.device, torch.Stream],
         parties: Iterable[Hashable],
     ) -> None:
-        """The `hosted` ones wait in host memory. Each of `parties` has sums of its own."""
+        """Each of `parties` has sums of its own. The `hosted` ones wait in host memory."""
         self.weights, self.streams, self._hosted = weights, streams, set(hosted)
         self._parties, self._lock = list(parties), threading.RLock()
         self._sums: dict[tuple[Hashable, int], _Sum] = {}
@@ -88,8 +88,7 @@ class OwnerSums:
     def _sum(self, party: Hashable, position: int) -> _Sum:
         if (party, position) not in self._sums:
             weight = self.weights[position].detach()
-            on_host = position in self._hosted or party != self._parties[0]
-            device = CPU if on_host else weight.device
+            device = CPU if (party, position) in self._hosted else weight.device
             dtype = torch.promote_types(weight.dtype, torch.float32)
             if device == CPU:
                 total = _Sum(torch.zeros_like(weight, dtype=dtype, device=CPU), None)

@@ -42,6 +42,11 @@ class Settings:
         """The first device is where the module's own tensors are, unless they are pooled."""
         return self.devices[0]
 
+    @property
+    def repeatable(self) -> bool:
+        """With its pieces fixed, a run is to repeat bit for bit."""
+        return self.shares is not None and any(self.max_micro_batch)
+
     @classmethod
     def check(cls, module: nn.Module, given: Mapping[str, Any], each: str = "device") -> Self:
         """Lists have an entry for `each` device or rank."""

@@ -20,6 +20,7 @@ from balancedp.hardware.events import current_stream
 from balancedp.planning.reads import NO_READS, ReadOrder
 from balancedp.request.request import Request
 from balancedp.runtime.shard import Shard
+from balancedp.scheduler.pooled import sum_bytes, sums_apart
 from balancedp.scheduler.schedule import Schedule
 
 
@@ -35,6 +36,8 @@ class WeightPool:
         self._accesses = {
             k: WeightAccess(Fetcher(devices[k], self._weights)) for k in schedule.device_indices
         }
+        apart = sums_apart(request.settings)
+        self._parties = {k: k if apart else None for k in self._accesses}
         footprint = schedule.budgets[0].footprint
         self._reads = footprint.reads if footprint else NO_READS
         self._sums: OwnerSums | None = None
@@ -92,14 +95,9 @@ class WeightPool:
             sums.close()
 
     def hosted(self) -> set[int]:
-        """These sums wait in host memory, since their owners have no room beside `.grad`."""
-        budgets = zip(self._devices, self._schedule.budgets, strict=True)
-        rooms, found = {device: budget.pool.second_sums for device, budget in budgets}, set()
-        for k, weight in self.trained.items():
-            if weight.grad is not None and weight.device in rooms:
-                rooms[weight.device] -= weight.numel() * max(weight.itemsize, 4)
-                found.update([k] if rooms[weight.device] < -1 else [])
-        return found
+        """These weights' sums will be in host memory."""
+        first = next(iter(self._parties.values()))
+        return {k for party, k in self._without_room() if party == first}
 
     def take(self, positions: Iterable[int], divisor: Amount | None = None) -> Gradients:
         """Each result is on its weight's owner, or on the host."""
@@ -125,13 +123,21 @@ class WeightPool:
         order = ReadOrder([read for read, _ in pairs], len(pieces))
         fetcher.open(order, budget.fetch_capacity(pieces), self._streams)
 
+    def _without_room(self) -> set[tuple[int | None, int]]:
+        """An owner has room for one gradient of a weight, and for more only as its budget says."""
+        budgets = zip(self._devices, self._schedule.budgets, strict=True)
+        rooms, found = {device: budget.pool.second_sums for device, budget in budgets}, set()
+        for later, party in enumerate(dict.fromkeys(self._parties.values())):
+            for k, weight in self.trained.items():
+                if (later or weight.grad is not None) and weight.device in rooms:
+                    rooms[weight.device] -= sum_bytes(weight)
+                    found.update([(party, k)] if rooms[weight.device] < -1 else [])
+        return found
+
     def _open_sums(self) -> None:
-        # Devices add to a shared sum in whatever order they get there.
-        apart = torch.are_deterministic_algorithms_enabled()
-        parties = {k: k if apart else None for k in self._accesses}
-        sums = OwnerSums(
-            self.trained, self.hosted(), self._streams, dict.fromkeys(parties.values())
-        )
+        parties = self._parties
+        distinct = dict.fromkeys(parties.values())
+        sums = OwnerSums(self.trained, self._without_room(), self._streams, distinct)
         self.senders = {
             k: GradientSender(sums, party, self._devices[k], self._schedule.budgets[k].pool.backlog)
             for k, party in parties.items()

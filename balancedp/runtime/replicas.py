@@ -295,8 +295,8 @@ class ReplicaSet:
             return True
         if self._schedule.recomputed:
             return effects.draws_on_host or sharing
-        repeatable = settings.shares is not None and any(settings.max_micro_batch)
-        return repeatable and (effects.draws_on_host or (effects.draws_on_device and sharing))
+        draws = effects.draws_on_host or (effects.draws_on_device and sharing)
+        return settings.repeatable and draws
 
 
 def _before_input_gradients(timer: StepTimer, transaction: Transaction) -> None:

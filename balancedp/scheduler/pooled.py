@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from balancedp.comm.pinned import CHUNK_BYTES
 from balancedp.planning.footprint import Footprint
 from balancedp.request.request import Request
+from balancedp.request.settings import Settings
 
 _AHEAD_PART, _BACKLOG_PART = 6, 16  # of the room for passes
 
@@ -20,7 +22,16 @@ class PoolBudget:
     ahead: float = 0  # for weights that it fetches ahead, at least
     backlog: float = 0  # for gradients on their way out
     sums: float = 0  # for its own weights' sums
-    second_sums: float = 0  # the part of those that stands beside a `.grad`; the rest is hosted
+    second_sums: float = 0  # the part of those that is beyond one gradient for each weight
+
+
+def sums_apart(settings: Settings) -> bool:
+    """Devices add to a shared sum in whatever order they get there, which no run repeats."""
+    return settings.repeatable or torch.are_deterministic_algorithms_enabled()
+
+
+def sum_bytes(weight: Tensor) -> int:
+    return weight.numel() * max(weight.itemsize, 4)
 
 
 def pool_budget(
@@ -34,10 +45,11 @@ def pool_budget(
     own = [read for read in reads if params[read.position].device == device]
     casts = [read.nbytes for read in own if read.dtype != params[read.position].dtype]
     trained = [params[k] for k in request.fetched if params[k].requires_grad & request.caller.grad]
-    first = second = largest = 0
-    for weight in (weight for weight in trained if weight.device == device):
-        size, largest = weight.numel() * max(weight.itemsize, 4), max(largest, weight.nbytes)
-        first, second = (first + size, second) if weight.grad is None else (first, second + size)
+    owned = [weight for weight in trained if weight.device == device]
+    parties = len(request.settings.devices) if sums_apart(request.settings) else 1
+    first = sum(sum_bytes(weight) for weight in owned if weight.grad is None)
+    second = parties * sum(map(sum_bytes, owned)) - first
+    largest = max((weight.nbytes for weight in owned), default=0)
     links = len(set(request.settings.devices)) - 1
     chunks = sum(min(CHUNK_BYTES, size) for size in (largest, max(casts, default=0))) * links
     window, work = max(remote, default=0), max(casts, default=0) + chunks / sharers

@@ -300,19 +300,17 @@ def test_a_compiled_module_runs_eagerly_and_says_so():
         check_steps(model, twin, "forward_backward")
 
 
-def test_with_deterministic_algorithms_a_fixed_split_repeats_bit_for_bit():
+@pytest.mark.parametrize("room", [4, 40])
+def test_a_fixed_split_repeats_bit_for_bit(room):
     net, x, found = tower().float(), rand(12, WIDTH).float(), []
+    limit(*[room / 4] * 3)
     model = pooled(net, (0, 1, 2), (1, 1, 1), loss_fn=F.mse_loss, max_micro_batch=1)
-    torch.use_deterministic_algorithms(True)
-    try:
-        for slow in (0, 1, 2):
-            for index in range(3):
-                simgpu.configure(index, slowdown=20 * (index == slow))
-            model.forward_backward(x, target=x)
-            found.append([p.grad.cpu() for p in net.parameters()])
-            net.zero_grad()
-    finally:
-        torch.use_deterministic_algorithms(False)
+    for slow in (0, 1, 2):
+        for index in range(3):
+            simgpu.configure(index, slowdown=20 * (index == slow))
+        model.forward_backward(x, target=x)
+        found.append([p.grad.cpu() for p in net.parameters()])
+        net.zero_grad()
     assert all(all(map(torch.equal, found[0], other)) for other in found[1:])
 
 
