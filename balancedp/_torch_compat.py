@@ -100,6 +100,17 @@ def give_highest_priority(node: Any) -> None:
     node._set_sequence_nr(1 << 62)
 
 
+def drop_failed_backward() -> None:
+    """A backward pass that fails leaves its ready nodes, and their tensors, in the thread's queue.
+
+    A pass of the lowest priority goes through them all.
+    """
+    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+        root = torch.zeros((), device="cpu", requires_grad=True).clone()
+        give_lowest_priority(root.grad_fn)
+        root.backward()
+
+
 def leaf_of(node: Any) -> Tensor | None:
     """The result is the leaf whose gradient the node accumulates, if it is such a node."""
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None

@@ -1,18 +1,22 @@
 """This script trains for 5,000 steps with failures injected, and watches memory and threads.
 
-    python bench/soak.py [--steps N]
+    python bench/soak.py [--steps N] [--pool-memory]
 
 It runs on three simulated devices. The garbage collector is off, so that a reference cycle that
-holds device memory shows. The exit status is 1 if anything grows. It needs Linux.
+holds device memory shows. With --pool-memory the weights are spread over the devices and the host,
+and no devices are peers. The exit status is 1 if anything grows. It needs Linux.
 """
 
 import gc
+import operator
 import os
 import random
 import sys
 import warnings
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -55,7 +59,7 @@ class Trouble:
             raise error("injected")
 
 
-def build(trouble: Trouble) -> nn.Module:
+def build(trouble: Trouble, wide_layers: int) -> nn.Module:
     class Net(nn.Module):
         """This network fails when `trouble` says so."""
 
@@ -66,6 +70,10 @@ def build(trouble: Trouble) -> nn.Module:
                 nn.BatchNorm1d(32),
                 nn.Linear(32, 4),
             )
+            pairs = (
+                (nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)) for _ in range(wide_layers)
+            )
+            self.wide = nn.Sequential(*(layer for pair in pairs for layer in pair))
 
         def forward(self, x: Tensor) -> Tensor:
             hidden, device = F.dropout(self.first(x).tanh(), 0.1, self.training).mean(1), x.device
@@ -75,7 +83,7 @@ def build(trouble: Trouble) -> nn.Module:
             if hidden.requires_grad:
                 late = "out of memory in backward", device, torch.OutOfMemoryError
                 hidden.register_hook(lambda _: trouble.strike(*late))
-            return self.last(self.norm(hidden))
+            return self.last(self.wide(self.norm(hidden)))
 
     return Net()
 
@@ -104,7 +112,9 @@ def train_step(
         else:
             model(x, target=y).backward()
     except (BadSampleError, torch.OutOfMemoryError):
-        if event not in ("an error in forward", "nothing fits"):
+        # An owner cannot do without room for its gradients.
+        crowded_owner = model.pool_memory and event == "a neighbour takes memory"
+        if event not in ("an error in forward", "nothing fits") and not crowded_owner:
             raise
     finally:
         simgpu.configure(2, memory=64 * MIB)
@@ -113,34 +123,57 @@ def train_step(
     optimizer.zero_grad()
 
 
-def reading() -> tuple[int, int, int]:
-    """Device bytes before a collection, then the host's bytes and threads after one."""
+def watch_pinning() -> list[weakref.ref[torch.UntypedStorage]]:
+    """The result gets each block that is pinned from now on."""
+    blocks = []
+
+    def allocate(function: Callable[..., Tensor], *args: object, **options: object) -> Tensor:
+        tensor = function(*args, **options)
+        if options.get("pin_memory"):
+            blocks[:] = [*filter(operator.call, blocks), weakref.ref(tensor.untyped_storage())]
+        return tensor
+
+    torch.empty, torch.empty_like = (partial(allocate, f) for f in (torch.empty, torch.empty_like))
+    return blocks
+
+
+def reading(pinned: list[weakref.ref[torch.UntypedStorage]]) -> tuple[int, int, int, int]:
+    """Device bytes before a collection, then the host's bytes, pinned bytes and threads."""
     device = sum(map(torch.sim.memory_allocated, range(DEVICES)))
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     threads = len(os.listdir("/proc/self/task"))
-    return device, pages * os.sysconf("SC_PAGE_SIZE"), threads
+    locked = sum(block.nbytes() for block in map(operator.call, pinned) if block is not None)
+    return device, pages * os.sysconf("SC_PAGE_SIZE"), locked, threads
 
 
-def soak(steps: int, trouble: Trouble) -> Iterator[tuple[int, int, int, int]]:
+def soak(steps: int, trouble: Trouble, pooled: bool) -> Iterator[tuple[int, ...]]:
     """Yields the step count and a reading after each stage."""
-    net, chance = build(trouble).to("sim:0"), random.Random(0)
+    net, chance, pinned = build(trouble, 4 * pooled).to("sim:0"), random.Random(0), watch_pinning()
+    wrap = partial(BalancedDataParallel, loss_fn=F.cross_entropy, pool_memory=pooled)
+    for index in range(DEVICES) if pooled else ():
+        simgpu.configure(index, memory=0.7 * MIB, peer_access=False)
     # Balancing soon leaves so small a model on one device, so a second wrapper has fixed shares.
     models = [
-        BalancedDataParallel(net, range(DEVICES), loss_fn=F.cross_entropy, **options)
+        wrap(net, range(DEVICES), **options)
         for options in ({}, {"shares": (2, 1, 2), "max_micro_batch": (None, 3, None)})
     ]
+    for index in range(DEVICES):
+        simgpu.configure(index, memory=64 * MIB)
+    print("parameters on", ", ".join(sorted({str(p.device) for p in net.parameters()})))
     optimizer = torch.optim.Adam(net.parameters())
     for step in range(1, steps + 1):
         train_step(models[step % 2], optimizer, trouble, chance)
         if step * STAGES // steps > (step - 1) * STAGES // steps:
-            yield step, *reading()
+            yield step, *reading(pinned)
 
 
 def main() -> int:
     parser = parser_for(__doc__)
     parser.add_argument("--steps", type=int, default=5000, help="default 5000")
-    steps = parser.parse_args().steps
+    parser.add_argument("--pool-memory", action="store_true", help="pool the devices' memory")
+    args = parser.parse_args()
+    steps = args.steps
     if steps < 10 * STAGES:
         parser.error(f"--steps must be at least {10 * STAGES}, but is {steps}")
     simgpu.install(DEVICES)
@@ -148,13 +181,14 @@ def main() -> int:
     warnings.filterwarnings("ignore", message=".*(is left out|makes BatchNorm normalise)")
     gc.disable()
     trouble, rows = Trouble(), []
-    print("simulated devices\n  step  device bytes  host MiB  threads")
-    for step, device, host, threads in soak(steps, trouble):
-        print(f"{step:6}  {device:12,}  {host / MIB:8.1f}  {threads:7}", flush=True)
-        rows.append((device, host, threads))
+    print("simulated devices\n  step  device bytes  host MiB  pinned MiB  threads")
+    for step, device, host, pinned, threads in soak(steps, trouble, args.pool_memory):
+        sizes = f"{device:12,}  {host / MIB:8.1f}  {pinned / MIB:10.1f}"
+        print(f"{step:6}  {sizes}  {threads:7}", flush=True)
+        rows.append((device, host, pinned, threads))
     print("injected:", ", ".join(f"{n} x {event}" for event, n in sorted(trouble.struck.items())))
     missed = False
-    slacks = {"device memory": 0, "host memory": HOST_SLACK, "threads": 0}
+    slacks = {"device memory": 0, "host memory": HOST_SLACK, "pinned memory": 0, "threads": 0}
     for (name, slack), column in zip(slacks.items(), zip(*rows, strict=True), strict=True):
         growth = max(column[1:]) - column[1]  # the first fifth of the run fills the caches
         missed |= show([(f"{name} grew by {growth:,} (at most {slack:,})", growth <= slack)])

@@ -17,6 +17,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# A DataLoader's worker crashes if it is the one to collect an earlier test's process group.
+os.register_at_fork(before=gc.collect)
 
 
 def on_real_gpus(config):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from models.available import library, pretrained
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -44,6 +45,17 @@ def test_finetune_gpt2(sim, run):
         pretrained(loader, "distilbert/distilgpt2")
     printed = run(sim, "finetune_gpt2.py", "--steps", "2", "--batch", "4", "--length", "24")
     assert figure(printed, "after") < figure(printed, "before")
+
+
+def test_qlora(sim, run, monkeypatch):
+    transformers = library("transformers")
+    for loader in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
+        pretrained(loader, "distilbert/distilgpt2")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes compiles its CPU kernels
+        printed = run(sim, "qlora.py", "--steps", "2", "--batch", "4", "--length", "16")
+    assert figure(printed, "after") < figure(printed, "before")
+    assert re.search(r"sim:1 owns [\d.]+ MiB", printed) and "'A class definition" in printed
 
 
 def test_an_example_runs_as_it_is_on_this_machine():

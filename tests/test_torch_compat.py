@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import traceback
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -28,6 +29,7 @@ TIMEOUT = datetime.timedelta(seconds=77)
 # Underscored names that are not torch's: the standard library's, NVML's and the frameworks'.
 OTHERS = {"_make", "_fields", "_replace", "_exit", "_id", "_n_gpu", "_accelerator_connector"}
 OTHERS |= {"_redirection_through_forward", "_ddp_kwargs", "_profiled_", "_hf_hook"}
+OTHERS |= {"_forward_before_redirection", "_full_eval", "_keep_in_fp32_modules", "_MAPPING_NAMES"}
 SUFFIXES = {"_like", "_orig", "_v"}  # of operations, and of parameters that torch documents
 
 
@@ -158,6 +160,19 @@ def test_tracers_and_transforms_are_noticed():
     with forward_ad.dual_level():
         note(torch.ones(2))
     assert seen == [False, True, True, True]
+
+
+def test_what_a_failed_backward_pass_leaves_can_be_dropped():
+    leaf = torch.ones(3, requires_grad=True)
+    saved = leaf * 2
+    waiting, failing = saved.sin(), leaf.cos()
+    failing.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (waiting + failing).sum().backward()
+    storage = weakref.ref(saved.untyped_storage())
+    del saved, waiting
+    compat.drop_failed_backward()
+    assert storage() is None
 
 
 def test_fake_tensors_have_no_memory():

@@ -4,6 +4,7 @@ A buffer is allocated on the stream that computes, and that stream has waited fo
 time that it is freed. So the allocator reuses it at once, and no more is held than was planned.
 """
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -57,6 +58,7 @@ class Fetcher:
         self._streams: Mapping[torch.device, torch.Stream] = {}
         self._owners: set[torch.device] = set()
         self._copies: dict[Read, _Copy] = {}
+        self._latest: Read | None = None
         self._marks = deque[torch.Event]()
         self._capacity, self._held, self._ahead, self._count = 0.0, 0, 0, 0
 
@@ -108,6 +110,7 @@ class Fetcher:
                 self.traffic.nbytes += weight.nbytes * (weight.device != self.device)
                 return send(weight, self.device).to(dtype)
             self._keep_pace()
+            self._drop_if_done(self._latest, read)
             if weight.device == self.device:
                 self._prefetch(order)
                 return weight.to(dtype)
@@ -147,6 +150,12 @@ class Fetcher:
             self._marks.append(self._streams[self.device].record_event())
             if len(self._marks) > _LEAD and not (mark := self._marks.popleft()).query():
                 mark.synchronize()
+
+    def _drop_if_done(self, latest: Read | None, read: Read) -> None:
+        """Another graph's backward pass may need the room before this fetcher closes."""
+        self._latest = read
+        if latest != read and latest in self._copies and self._copies[latest].next_use == math.inf:
+            self._evict(latest)
 
     def _prefetch(self, order: ReadOrder) -> None:
         """Each copy starts as soon as there is room for it."""

@@ -1,5 +1,6 @@
 """This module sums fetched weights' gradients on their owners, as each pass makes them."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -88,15 +89,14 @@ class OwnerSums:
     def _sum(self, party: Hashable, position: int) -> _Sum:
         if (party, position) not in self._sums:
             weight = self.weights[position].detach()
-            device = CPU if (party, position) in self._hosted else weight.device
-            dtype = torch.promote_types(weight.dtype, torch.float32)
-            if device == CPU:
-                total = _Sum(torch.zeros_like(weight, dtype=dtype, device=CPU), None)
-            else:
-                with Streams([device]).kept():
-                    torch.accelerator.set_stream(self.streams[device])
-                    zeros = torch.zeros_like(weight, dtype=dtype)
-                total = _Sum(zeros, self.streams[device].record_event())
+            dtype, total = torch.promote_types(weight.dtype, torch.float32), None
+            if weight.device != CPU and (party, position) not in self._hosted:
+                stream = self.streams[weight.device]
+                # Another graph's sums may have taken the room.
+                with contextlib.suppress(torch.OutOfMemoryError), Streams([weight.device]).kept():
+                    torch.accelerator.set_stream(stream)
+                    total = _Sum(torch.zeros_like(weight, dtype=dtype), stream.record_event())
+            total = total or _Sum(torch.zeros_like(weight, dtype=dtype, device=CPU), None)
             self._sums[party, position] = total
         return self._sums[party, position]
 

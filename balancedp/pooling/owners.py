@@ -1,5 +1,6 @@
 """This module gives each of a module's parameters an owner, and moves it there."""
 
+import gc
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class _Parameter:
 def spread(module: nn.Module, settings: Settings) -> None:
     """Nothing changes if the module cannot fit."""
     _check_values(module)
+    gc.collect()  # a pooled module refers to itself, so a deleted one may still hold memory
     params = _listed(module)
     owners = _survey(settings, params, module)
     targets = _targets(module, params, owners)

@@ -8,7 +8,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
-_DEPTH = 4  # decorators nest, and a closure can hold itself
+_DEPTH = 6  # decorators nest, and a closure can hold itself
 
 
 def rebind(value: Any, replacements: Mapping[int, Any], depth: int = _DEPTH) -> Any:

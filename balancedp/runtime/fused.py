@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import drop_failed_backward
 from balancedp.batch.denominators import Amount, Denominator, nonzero, stacked, whole_divisor
 from balancedp.batch.rules import Count, Join, OutputMismatchError, Piece, find_loss
 from balancedp.batch.tree import Path, tensors_in
@@ -147,6 +148,7 @@ class FusedPasses:
             piece.value = self.step.detached(piece.value)
             self.accumulator.keep()
         except BaseException:
+            drop_failed_backward()
             self.accumulator.discard()
             self._sender.discard()
             self._flush()
@@ -275,9 +277,10 @@ def _merge(
         k, total = summed.popitem()
         if (other := grads[k]) is not None:
             total, grads[k] = total.add_(send(other, total.device)), None
-        if total.device == params[k].device:
-            grads[k] = total
+        if total.device == params[k].device or params[k].grad is None:
+            grads[k] = send(total, params[k].device)
         else:
+            torch.empty_like(params[k])  # the commit must not be what finds that it has no room
             hosted.append((params[k], total))
     return hosted
 

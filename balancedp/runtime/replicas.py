@@ -256,6 +256,8 @@ class ReplicaSet:
             self._call.uses.hidden |= report.compiled_read
             if report.effects is not None:
                 self._call.effects.merge(report.effects)
+            if report.ran_out_of_memory and self.pool is not None:
+                self._call.memory.refresh()  # it may have been an owner's that ran out
             if report.restarted:
                 self._call.restarted.add(k)
             if report.shrunk_budget is not None:

@@ -162,6 +162,18 @@ def nothing_fits(
     return torch.OutOfMemoryError("\n".join(lines))
 
 
+def check_owners(settings: Settings, budgets: list[DeviceBudget]) -> None:
+    """A device can be left out of the passes, but not out of holding its weights' gradients."""
+    for device, budget in zip(settings.devices, budgets, strict=True):
+        if budget.pool.as_owner > max(budget.free, 0) and device != CPU:
+            needed = budget.pool.as_owner * settings.devices.count(device)
+            raise torch.OutOfMemoryError(
+                f"{device} needs {format_bytes(needed)} for the gradients and the copies of the "
+                f"weights that it owns, and {format_bytes(free_memory(device))} is free. Free "
+                "some of its memory, or wrap the module again and reload the optimizer's state."
+            )
+
+
 def pooling_advice(request: Request) -> str:
     """The advice is empty unless the module's own bytes are a large part of the first device's."""
     settings, params = request.settings, request.snapshot.params

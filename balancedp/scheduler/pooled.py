@@ -23,6 +23,7 @@ class PoolBudget:
     backlog: float = 0  # for gradients on their way out
     sums: float = 0  # for its own weights' sums
     second_sums: float = 0  # the part of those that is beyond one gradient for each weight
+    as_owner: float = 0  # what it needs even if it runs no pass
 
 
 def sums_apart(settings: Settings) -> bool:
@@ -59,4 +60,5 @@ def pool_budget(
     room = max(0.0, room - beside - one_piece)
     ahead = min(room / _AHEAD_PART, sum(remote))
     backlog = min(room / _BACKLOG_PART, sum(weight.nbytes for weight in trained))
-    return PoolBudget(window, work, ahead, backlog, first / sharers + beside, beside * sharers)
+    sums = first / sharers + beside, beside * sharers
+    return PoolBudget(window, work, ahead, backlog, *sums, as_owner=(first + chunks) / sharers)

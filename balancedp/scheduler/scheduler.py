@@ -17,6 +17,7 @@ from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec, Request
 from balancedp.scheduler.budget import (
     DeviceBudget,
+    check_owners,
     fits_bare,
     has_room_to_reduce,
     nothing_fits,
@@ -288,6 +289,7 @@ class Scheduler:
         self, budgets: list[DeviceBudget]
     ) -> tuple[Sizes, tuple[tuple[Hashable, str], ...]]:
         settings = self._settings
+        check_owners(settings, budgets)
         unfit = self._unfit()
         serving = tuple(k for k, budget in enumerate(budgets) if budget.serves and k not in unfit)
         if not serving:

@@ -33,10 +33,12 @@ class Effort:
     rounds: int = 5
     splits: int = 5  # that the sweep for the best fixed split tries
     quick: bool = False
+    pooled: bool = False  # whether pool_memory takes part
 
 
 # A step of the first two takes seconds, and the last has a new length in each.
-_EFFORTS = {"llama1b": Effort(5, 3, 0), "lora8b": Effort(4, 3, 0), "sft": Effort(16, 12, 0)}
+_EFFORTS = {"llama1b": Effort(5, 3, 0, pooled=True), "lora8b": Effort(4, 3, 0, pooled=True)}
+_EFFORTS["sft"] = Effort(16, 12, 0)
 _EFFORTS |= dict.fromkeys(small.WORKLOADS, Effort(warm_up=10))
 _QUICK_EFFORT = Effort(1, 2, 2, quick=True)
 
@@ -56,7 +58,8 @@ class Case:
 
 
 def case_for(name: str, quick: bool, rounds: int | None, sweep: bool) -> Case:
-    effort = _QUICK_EFFORT if quick else _EFFORTS.get(name, Effort())
+    effort = _EFFORTS.get(name, Effort())
+    effort = replace(_QUICK_EFFORT, pooled=effort.pooled) if quick else effort
     splits = effort.splits or (Effort.splits if sweep else 0)
     return Case(name, replace(effort, rounds=rounds or effort.rounds, splits=splits))
 

@@ -26,7 +26,7 @@ class Contender:
         self._held = self._others = np.zeros(len(machine.pools), int)
         torch.manual_seed(0)
         with self._own_memory():
-            module, self._optimizer = workload.build(self.device)
+            module, self._optimizer = self.build()
             self.model = self.wrap(module)
 
     def warm_up(self, steps: int) -> None:
@@ -76,6 +76,9 @@ class Contender:
 
     def _allocated(self) -> np.ndarray:
         return np.array([torch.accelerator.memory_allocated(d) for d in self.machine.pools], int)
+
+    def build(self) -> tuple[nn.Module, torch.optim.Optimizer]:
+        return self.workload.build(self.device)
 
     def wrap(self, module: nn.Module) -> nn.Module:
         return module
@@ -163,6 +166,18 @@ class Fused(Swap):
     def gradients(self, batch: Batch, weight: float | None = None) -> Tensor:
         with self.workload.autocast(self.device):
             return self.model.forward_backward(**batch)
+
+
+class Pooled(Fused):
+    """This is forward_backward with pool_memory, on a module that starts on the host."""
+
+    def build(self) -> tuple[nn.Module, torch.optim.Optimizer]:
+        built = self.machine.build_on_host(self.workload)
+        self.machine.discount(self._others)
+        return built
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return BalancedDataParallel(module, self.machine.devices, pool_memory=True)
 
 
 def shard(batch: Batch, index: int, count: int) -> Batch:

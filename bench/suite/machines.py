@@ -42,6 +42,9 @@ class Machine:
     def discount(self, others: Sequence[int]) -> None:
         """Makes up for the bytes that other contenders keep in each pool. A real card cannot."""
 
+    def build_on_host(self, workload: Workload) -> tuple[nn.Module, torch.optim.Optimizer]:
+        return workload.build("cpu")
+
     def crowded(self) -> bool:
         """Whether the contenders keep so much memory that one more would be at a disadvantage."""
         pairs = zip(self._free(), self._free_at_start, strict=True)

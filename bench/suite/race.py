@@ -10,7 +10,7 @@ import torch
 from common.racing import race
 
 from suite.cases import Case
-from suite.contenders import Alone, Contender, Fused, Stock, Swap
+from suite.contenders import Alone, Contender, Fused, Pooled, Stock, Swap
 from suite.machines import Machine
 from suite.ranks import Ranks
 from suite.results import (
@@ -21,6 +21,7 @@ from suite.results import (
     FUSED,
     NOT_RUN,
     OUT_OF_MEMORY,
+    POOLED,
     STOCK,
     SWAP,
     Result,
@@ -109,6 +110,8 @@ class Race:
         machine, workload = self._machine, self._workload
         if name == DDP and machine.no_ddp:
             raise UnavailableError(machine.no_ddp)
+        if name == POOLED and not self._effort.pooled:
+            raise UnavailableError("each device has room for this workload")
         contender = {
             ALONE: lambda: Alone(machine, workload, best),
             STOCK: lambda: Stock(machine, workload),
@@ -116,6 +119,7 @@ class Race:
             FIXED: lambda: Fused(machine, workload, self._sweep()),
             SWAP: lambda: Swap(machine, workload),
             FUSED: lambda: Fused(machine, workload),
+            POOLED: lambda: Pooled(machine, workload),
         }[name]()
         # DDP rebuilds its buckets in its second step.
         contender.warm_up({ALONE: 1, STOCK: 1, DDP: 2}.get(name, self._effort.warm_up))

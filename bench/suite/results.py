@@ -10,7 +10,8 @@ import torch
 
 ALONE, STOCK, DDP = "best device alone", "nn.DataParallel", "DDP"
 FIXED, SWAP, FUSED = "best fixed split", "one-line swap", "forward_backward"
-CONTENDERS = ALONE, STOCK, DDP, FIXED, SWAP, FUSED
+POOLED = "with pool_memory"
+CONTENDERS = ALONE, STOCK, DDP, FIXED, SWAP, FUSED, POOLED
 OK, OUT_OF_MEMORY, NOT_RUN = "ok", "out of memory", "not run"
 
 

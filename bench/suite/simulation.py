@@ -60,6 +60,15 @@ class Simulation(Machine):
             memory = card.gigabytes * 2**30 + kept if self._limited else _UNLIMITED
             simgpu.configure(index, memory=memory)
 
+    def build_on_host(self, workload: Workload) -> tuple[nn.Module, torch.optim.Optimizer]:
+        """The host's memory for the weights is never written, so it need not exist."""
+        simgpu.configure(0, memory=_UNLIMITED, slowdown=0)
+        module, optimizer = workload.build(self.devices[0])
+        for weight in module.parameters():
+            weight.data = torch.empty_like(weight, device="cpu")
+        self._dilate(self.dilation)
+        return module.cpu(), optimizer
+
     def crowded(self) -> bool:
         return False
 

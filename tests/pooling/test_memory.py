@@ -75,6 +75,29 @@ def test_one_device_and_the_host(route):
     assert owners(net) == {"sim:0", "cpu"}
 
 
+@pytest.mark.parametrize(("frozen", "room"), [(EVERY, 0.95), ((), 3.2)])
+def test_two_calls_in_one_backward_pass(frozen, room):
+    net, twin = twins(tower(frozen=frozen))
+    limit(room, room)
+    model, x, z = pooled(net, shares=[1, 1]), rand(4, WIDTH), rand(4, WIDTH)
+    for each in (model, twin):
+        (each(x) * each(z)).sum().backward()
+    same_gradients(net, twin)
+
+
+def test_an_owner_without_room_for_its_gradients_is_named():
+    route = "forward_backward"  # a plain call's backward pass is the user's own
+    net, twin = twins(tower())
+    model, x = pooled(net, loss_fn=F.mse_loss), rand(8, WIDTH)
+    optimizers = same_training(model, twin, route, steps=4)
+    limit(9, 0.1)
+    with pytest.raises(torch.OutOfMemoryError, match=r"sim:1 needs 1\.5 MiB for the gradients"):
+        train(model, route, x, target=x)
+    assert all(p.grad is None for p in net.parameters())
+    limit(9, 9)
+    same_training(model, twin, route, optimizers)
+
+
 def test_weights_that_have_room_are_fetched_once_for_all_passes():
     net = tower(frozen=EVERY)
     model, x = pooled(net, shares=[0, 1], loss_fn=F.mse_loss, max_micro_batch=2), rand(8, WIDTH)
