@@ -2,13 +2,14 @@
 
 import numbers
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from balancedp._torch_compat import (
+    FORWARD_HOOKS,
     IS_REPLICA,
     TABLES,
     HookedModule,
@@ -18,6 +19,7 @@ from balancedp._torch_compat import (
     with_module_versions,
 )
 from balancedp.batch.tree import tensors_in
+from balancedp.batch.window import window_of
 from balancedp.diagnostics.comparison import Verdict
 from balancedp.diagnostics.report import call_figures, describe_call
 from balancedp.diagnostics.verify import verify
@@ -59,6 +61,8 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         sync_batchnorm: Whether BatchNorm normalises over the whole batch, not over each piece.
         pool_memory: Whether the parameters are spread over the devices, and the host if need be,
             so that their memory adds up. Gradients and the optimizer's state follow them.
+        trim_padding: True, or the name of the mask if that is not "attention_mask". Samples are
+            then dealt by length, and each piece loses the columns at its end that are all padding.
     """
 
     def __init__(
@@ -78,6 +82,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
         reserve_memory: int | Sequence[int | None] | None = None,
         sync_batchnorm: bool = False,
         pool_memory: bool = False,
+        trim_padding: bool | str = False,
     ) -> None:
         # Stock's constructor knows only one kind of device, and advises dropping the slower card.
         nn.Module.__init__(self)
@@ -98,6 +103,7 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
             reserve_memory=reserve_memory,
             sync_batchnorm=sync_batchnorm,
             pool_memory=pool_memory,
+            trim_padding=trim_padding,
         )
         settings = self._running().settings
         if settings.in_place and self._options["device_ids"]:
@@ -162,6 +168,33 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
                 "reach them, move it into loss_fn.",
             )
         return value
+
+    @never_compiled
+    def forward_backward_many(
+        self,
+        batches: Iterable[Any],
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        loss_scale: float | Tensor = 1.0,
+    ) -> Any:
+        """This is `forward_backward` for one accumulation window, whose batches are dealt whole.
+
+        Each batch is a mapping of keywords, or a tuple of arguments whose last is the target if
+        there is a `loss_fn`. The loss is the mean over all of them, weighted as in one batch.
+        """
+        scale, runtime = loss_scaling(scaler, loss_scale), self._running()
+        self._check_not_bypassed()
+        window = window_of(batches, has_loss_fn=self._options["loss_fn"] is not None)
+        if (
+            any(vars(self)[name] for name in FORWARD_HOOKS)
+            or type(self).forward is not BalancedDataParallel.forward
+        ):
+            runtime.warn(
+                "window hooks",
+                "forward_backward_many does not run the wrapper's own hooks, or an override of "
+                "its forward. Move them to the module, or to loss_fn.",
+            )
+        return runtime.run(self.module, (window,), {}, scale)
 
     @never_compiled
     def verify(self, /, *args: Any, **kwargs: Any) -> Verdict:
@@ -258,7 +291,8 @@ class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        vars(self)["_options"] = {"pool_memory": False} | state["_options"]  # for older pickles
+        newer = {"pool_memory": False, "trim_padding": False}  # than the first release's pickles
+        vars(self)["_options"] = newer | state["_options"]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """This takes a checkpoint of the bare module too."""

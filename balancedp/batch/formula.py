@@ -118,9 +118,9 @@ def read(
         found: tuple[list[Denominator], Tensor] | None = [], value
         if formula.counts:
             counts = [expressions.counted(key) if key else float(size) for key in formula.counts]
-            denominators = [Denominator.of(_wide(count, value)) for count in counts]
+            denominators = [Denominator.of(wide(count, value)) for count in counts]
             is_safe = formula.counts[0] is not None and formula.counts[0][1] == "labels"
-            found = _unless_empty(value, denominators, is_safe=is_safe)
+            found = unless_empty(value, denominators, is_safe=is_safe)
         elif formula.scaling is not Scaling.SUM:
             found = _means(match, value, size, apart)
         return found and (Reading(position, constants, tuple(found[0])), found[1])
@@ -182,7 +182,7 @@ def _means(
         return denominators, value
     if match.expression.sealed:
         is_safe = all(t.plain for t in means) or all(d.floor or d.offset for d in denominators)
-        return _unless_empty(value, denominators, is_safe=is_safe)
+        return unless_empty(value, denominators, is_safe=is_safe)
     parts = [
         _like(functools.reduce(operator.add, (term.value() for term in group)), value)
         for group in (groups.values() if apart else [terms])
@@ -197,7 +197,7 @@ def _terms(match: _Match, like: Tensor, sealed: bool) -> list[_Term] | None:
         return [_Term(None, None, lambda: expression.value)]
     if expression.reduction is not None:
         key, count = expression.count()
-        denominator = Denominator.of(_wide(count, like))
+        denominator = Denominator.of(wide(count, like))
         return [_Term(key, denominator, lambda: _zero_if_empty(expression.value, count))]
     if any(each.formula.scaling is Scaling.SUM for each in match.operands):
         return _quotient(match, like, sealed)
@@ -225,8 +225,8 @@ def _quotient(match: _Match, like: Tensor, sealed: bool) -> list[_Term] | None:
     if isinstance(used, Tensor) and used.requires_grad:
         return None
     padded, counts = under.formula.scaling is Scaling.PADDED, _unpadded(under)
-    terms = _wide(functools.reduce(operator.add, (count.value for count in counts)), like)
-    divisor = _wide(used, like) if padded else terms
+    terms = wide(functools.reduce(operator.add, (count.value for count in counts)), like)
+    divisor = wide(used, like) if padded else terms
     safe = divisor if sealed else nonzero(divisor)
     key = terms if isinstance(terms, float) else (*(c.origin for c in counts), floor, offset)
     denominator = Denominator(terms, safe, floor, offset)
@@ -246,14 +246,14 @@ def _with_floor(term: _Term) -> _Term:
     return replace(term, denominator=replace(term.denominator, floor=_TINY))
 
 
-def _wide(count: Any, like: Tensor) -> Amount:
+def wide(count: Any, like: Tensor) -> Amount:
     if not isinstance(count, Tensor):
         return float(count)
     dtype = torch.promote_types(like.real.dtype, torch.float32)
     return (count.reshape(()) if count.dim() else count).to(dtype)
 
 
-def _unless_empty(
+def unless_empty(
     value: Tensor, denominators: list[Denominator], *, is_safe: bool
 ) -> tuple[list[Denominator], Tensor]:
     """Unless it `is_safe`, an empty mean's backward may give NaN, so the host must leave it out."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from balancedp.batch.denominators import Denominator, in_proportion, nonzero, stacked, whole_divisor
+from balancedp.batch.restore import Restorer
 from balancedp.batch.rules import (
     Count,
     DisproportionError,
@@ -38,6 +39,7 @@ class Joiner:
     dim: int
     entries: int  # a scalar comes back with this many, one for each device; with 1, as it is
     as_stock: bool
+    restorer: Restorer | None = None  # if the pieces have the samples in another order
     cycles: Cycles = field(default_factory=Cycles)
 
     def join(self) -> Any:
@@ -50,6 +52,13 @@ class Joiner:
         lists = all(type(value) in (list, tuple) for value in values)
         if lists and rule is not None and rule.join is Join.ITEMS:
             items = type(first)(item for value in values for item in value)
+            if self.restorer is not None:
+                pairs = zip(values, self.pieces, strict=True)
+                if len({len(value) / piece.size for value, piece in pairs}) > 1 or len(items) % len(
+                    self.restorer.order
+                ):
+                    raise OutputMismatchError(path)
+                items = type(first)(self.restorer.items(items))
             return with_tensors(items, self.fetch(tensors_in(items, result=True)), result=True)
         contents = [parts(value, result=True) for value in values]
         if all(each is None for each in contents) and all(_same(first, v) for v in values):
@@ -73,6 +82,10 @@ class Joiner:
 
     def tensor(self, path: Path, values: list[Tensor], rule: Rule | None) -> Tensor:
         if rule is not None and rule.join is Join.ALONG:
+            if self.restorer is not None:
+                if not self._has_rows(values, rule):
+                    raise OutputMismatchError(path)
+                return self.restorer.tensor(path, self._fetch_alike(values), self.pieces, rule.dim)
             if len(values) == 1:
                 return self.fetch(values)[0]
             if self._has_rows(values, rule):

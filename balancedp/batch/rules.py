@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from balancedp.batch.counting import Basis
 from balancedp.batch.formula import Formula, Reading, Scaling
 from balancedp.batch.tree import Path, dotted, parts
 
@@ -73,6 +74,10 @@ class Piece:
     readings: dict[Path, Reading] = field(default_factory=dict)  # of scalars that fit a formula
     user_counts: dict[Path, float] = field(default_factory=dict)
     external: bool = False  # loss_fn used a trainable tensor that is no part of a replica
+    batch: int = 0  # in a window
+    # A whole batch shows its own rules. Each scalar has its basis, and is `several` or `opaque`.
+    rules: Rules = field(default_factory=dict)
+    counted: dict[Path, tuple[Basis, bool, bool]] = field(default_factory=dict)
 
 
 class OutputMismatchError(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -17,6 +18,7 @@ from balancedp.batch.flatten import FlatArguments, holds_batch, is_graph_batch
 from balancedp.batch.roles import BatchLayout, BatchParser, Kind, Role, Stated
 from balancedp.batch.traits import KeyFilter, trait
 from balancedp.batch.tree import Path, dotted, is_cache, tensors_in
+from balancedp.comm.copies import send
 
 BatchDims = Mapping[str | int, Stated]
 Leaves = list[Any]
@@ -44,12 +46,12 @@ class Batch:
         self._count = len(args)
         self._template: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
         self._names = dict(enumerate(names))
-        self._batch_dims = {self._spelled(str(key)): value for key, value in batch_dims.items()}
+        self._batch_dims = {self.spelled(str(key)): value for key, value in batch_dims.items()}
         self._items = [name for name, dim in self._batch_dims.items() if dim == "items"]
         self._flat = FlatArguments(self._template, self._is_items, self._leads_to_items)
         self.paths = self._flat.paths
         self.leaves: Leaves = self._flat.leaves
-        self.names = [self._spelled(dotted(path)) for path in self.paths]
+        self.names = [self.spelled(dotted(path)) for path in self.paths]
         self.layout = BatchLayout(0, (Role(Kind.SHARED),) * len(self.leaves))
         self._sample_keys: set[Path] = set()  # the paths that end in one
         self.unreadable: str | None = None  # the error of a `read` that the caller got over
@@ -129,7 +131,7 @@ class Batch:
         pending: list[tuple[Path, Any]] = [((key,), v) for key, v in self._template.items()]
         while pending and self.size > 1:
             path, value = pending.pop()
-            name = self._spelled(dotted(path))
+            name = self.spelled(dotted(path))
             if name in self._batch_dims or isinstance(value, Tensor | torch.nn.Module):
                 continue
             if self._general(path) is not path:
@@ -149,6 +151,22 @@ class Batch:
         other = copy.copy(self)
         other.leaves = leaves
         return other
+
+    def reordered(self, order: Sequence[int]) -> "Batch":
+        """The result has these samples, in this order."""
+
+        @functools.cache
+        def rows(each: int, device: torch.device) -> Tensor:
+            found = [k * each + j for k in order for j in range(each)]
+            return send(torch.tensor(found, dtype=torch.long, device="cpu"), device)
+
+        def taken(leaf: Any, role: Role) -> Any:
+            if role.kind is Kind.ITEMS:
+                return type(leaf)(leaf[k] for k in order)
+            cut = role.kind is Kind.CUT
+            return leaf.index_select(role.dim, rows(role.rows, leaf.device)) if cut else leaf
+
+        return self.with_leaves(list(map(taken, self.leaves, self.layout.roles)))
 
     def shard(self, device: int, start: int, size: int) -> Leaves:
         """A shard is the leaves for the device at this position in the list."""
@@ -188,16 +206,16 @@ class Batch:
         args = tuple(built.pop(position) for position in range(self._count))
         return args, built
 
-    def _spelled(self, name: str) -> str:
+    def spelled(self, name: str) -> str:
         """Where a dotted name starts with a position, the parameter's name replaces it."""
         head, dot, rest = name.partition(".")
         return self._names.get(int(head), head) + dot + rest if head.isdecimal() else name
 
     def _is_items(self, path: Path) -> bool:
-        return bool(self._items) and self._spelled(dotted(path)) in self._items
+        return bool(self._items) and self.spelled(dotted(path)) in self._items
 
     def _leads_to_items(self, path: Path) -> bool:
-        return any(name.startswith(f"{self._spelled(dotted(path))}.") for name in self._items)
+        return any(name.startswith(f"{self.spelled(dotted(path))}.") for name in self._items)
 
     def _general(self, path: Path) -> Path:
         """This puts "*" for each sample's key. It returns `path` itself if there is none."""

@@ -65,6 +65,8 @@ def _run_split(
     count, notes = len(runtime.settings.devices), list[str]()
     shares = runtime.settings.shares or tuple(range(2 * count - 1, 0, -2))
     settings = replace(runtime.settings, shares=shares, loss_fn=stand_in.loss_fn)
+    if "target" not in kwargs or settings.loss_fn is None:
+        settings = replace(settings, padding_mask=None)  # outputs would be 0 on the padding
     request = runtime.requests.with_settings(settings).build(stand_in.module, args, kwargs)
     call = CallContext(
         replace(request, ambient=held_still),

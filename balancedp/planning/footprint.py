@@ -92,9 +92,12 @@ class Footprint:
         """This is a bound for samples `ratio` times as large; attention grows with the square."""
         if ratio <= 1:
             return self
-        square = ratio**2
-        per_sample, result = self.per_sample * square, self.result * square
-        between = self.between and (self.between[0], self.between[1] * square)
+        return self.scaled(ratio**2)
+
+    def scaled(self, factor: float) -> "Footprint":
+        """This is the footprint of samples that each need `factor` times the memory."""
+        per_sample, result = self.per_sample * factor, self.result * factor
+        between = self.between and (self.between[0], self.between[1] * factor)
         return replace(self, per_sample=per_sample, result=result, between=between)
 
 

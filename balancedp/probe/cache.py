@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from balancedp.batch.traits import StringFilter
 from balancedp.comm.param_uses import ParamUses
 from balancedp.planning.footprint import Footprint
+from balancedp.planning.length_fit import LengthFootprint
+from balancedp.probe.padding import TrimRules
 from balancedp.probe.result import ProbeResult
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.compiling import CompiledShapes
@@ -25,6 +27,11 @@ class ProbeCacheEntry:
     shapes: CompiledShapes = field(default_factory=CompiledShapes)
     # Each comes with the units (of `multiple_of` samples) at hand when it was measured.
     footprints: dict[_FootprintKey, tuple[Footprint | None, int]] = field(default_factory=dict)
+    # The rest are by whether the loss is inside.
+    trims: dict[bool, TrimRules] = field(default_factory=dict)
+    by_length: dict[bool, LengthFootprint] = field(default_factory=dict)
+    by_tokens: tuple[Footprint, float] | None = None  # of a window, with the most that were tried
+    batches: dict[Hashable, "ProbeCacheEntry"] = field(default_factory=dict)  # a window's kinds
 
     @classmethod
     def start(cls, request: Request) -> "ProbeCacheEntry":

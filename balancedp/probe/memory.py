@@ -103,6 +103,29 @@ def measure(
     return replace(Footprint.fit(traces, result), reads=reads)
 
 
+def measure_batches(
+    sized: Sequence[tuple[Request, int]],
+    device: torch.device,
+    effects: SideEffects,
+    *,
+    loss_inside: bool,
+    uses: ParamUses,
+) -> Footprint:
+    """Each request is one batch that cannot be cut, and counts as so many samples."""
+    traces, reads = list[Trace](), NO_READS
+    with torch.inference_mode(False), torch.enable_grad():
+        sandbox = Sandbox(sized[0][0], device, effects)
+        for request, size in sized:
+            try:
+                trace, _, reads = _trace(request, sandbox, effects, [0], 1, loss_inside, uses)
+            except Exception as error:
+                if not traces or not is_out_of_memory(error):
+                    raise
+                break
+            traces.append(replace(trace, samples=size))
+    return replace(Footprint.fit(traces, 0.0), reads=reads)
+
+
 def _trace(
     request: Request,
     sandbox: Sandbox,

@@ -9,6 +9,7 @@ from torch import Tensor
 from balancedp._torch_compat import storage_id
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors
+from balancedp.batch.window import unboxed
 from balancedp.comm.copies import send
 from balancedp.comm.fetched_weight import FetchedWeight, WeightAccess, for_one_pass, stand_in
 from balancedp.comm.fetcher import Fetcher
@@ -74,8 +75,7 @@ class Sandbox:
             self._own.add(storage_id(moved))
             return moved.requires_grad_(tensor.requires_grad)
 
-        copies: Leaves = map_tensors(leaves, copy)
-        return copies
+        return unboxed(map_tensors(leaves, copy), self.device)
 
     @contextlib.contextmanager
     def watched(self, *, still: bool, in_loss: bool = False) -> Iterator[OpMonitor]:

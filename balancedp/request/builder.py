@@ -2,14 +2,18 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from torch import nn
 
+from balancedp.batch.padding import Padding, PaddingReader
 from balancedp.batch.roles import BatchParser
 from balancedp.batch.split import Batch, positional_names
 from balancedp.batch.traits import KeyFilter
 from balancedp.batch.tree import tensors_in
+from balancedp.batch.window import WholeBatch, Window
 from balancedp.comm.peers import PeerCopyChecker
 from balancedp.replica.compiling import refuse_cuda_graphs
 from balancedp.replica.snapshot import ModuleSnapshot
@@ -20,6 +24,8 @@ from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
 from balancedp.request.warn import Warn
 
+_OUTERMOST = 4  # modules, among which a transformers model is looked for
+
 
 class RequestBuilder:
     """A builder serves one wrapper, and keeps the module's snapshot while that stays true."""
@@ -28,6 +34,7 @@ class RequestBuilder:
         self._settings, self._warn = settings, warn
         self._parser = BatchParser(len(settings.devices), settings.dim)
         self._keys, self._peers = KeyFilter(), PeerCopyChecker()
+        self._padding: PaddingReader | None = None
         self._snapshot: ModuleSnapshot | None = None
         self._snapshot_is_new = False  # it was taken for the latest call
         self._names: tuple[Any, list[str]] = None, []
@@ -52,15 +59,42 @@ class RequestBuilder:
             goal = Goal.OWN_LOSS
         snapshot = self._snapshot_of(module, settings.loss_fn if goal is Goal.LOSS else None)
         self._check_module(snapshot, runs_backward=scale_loss is not None)
-        batch = Batch(args, kwargs, self._positional_names(module), settings.batch_dims)
-        batch.find_sample_keys(self._keys)
-        self._find_samples(batch)
+        names, window = self._positional_names(module), list[WholeBatch]()
+        for own in args[0] if len(args) == 1 and isinstance(args[0], Window) else ():
+            window.append(WholeBatch.of(Batch(*own, names, settings.batch_dims), settings.dim))
+        if window:
+            batch = max(window, key=lambda each: each.tokens).batch
+        else:
+            batch = Batch(args, kwargs, names, settings.batch_dims)
+            batch.find_sample_keys(self._keys)
+            self._find_samples(batch)
+        leaves = [each.batch.leaves for each in window] or batch.leaves
         # The CPU needs no stream, and a meta tensor has none.
-        inputs = {t.device for t in tensors_in(batch.leaves) if t.device.index is not None}
+        inputs = {t.device for t in tensors_in(leaves) if t.device.index is not None}
         used = {*settings.devices, settings.output_device, *inputs}
         with interruptible():  # its test of the copies may hang
             self._peers.prepare(used, self._warn)
-        return Request(settings, snapshot, batch, CallerState(used), goal, scale_loss)
+        request = Request(settings, snapshot, batch, CallerState(used), goal, scale_loss)
+        if window or settings.padding_mask is not None:
+            paddings = self._paddings(module, batch, window)
+            request = replace(request, window=tuple(window), paddings=paddings)
+        return request
+
+    def _paddings(
+        self, module: nn.Module, batch: Batch, window: list[WholeBatch]
+    ) -> tuple[Padding, ...]:
+        settings = self._settings
+        if settings.padding_mask is None:
+            return ()
+        if self._padding is None:
+            ignored = getattr(settings.loss_fn, "ignore_index", None)
+            self._padding = PaddingReader(
+                batch.spelled(settings.padding_mask), settings.dim, ignored
+            )
+        batches = [each.parsed(settings.dim) for each in window] or [batch]
+        configs = (vars(each).get("config") for each in islice(module.modules(), _OUTERMOST))
+        has_decoder = any(getattr(each, "is_encoder_decoder", False) for each in configs)
+        return tuple(self._padding.read(batches, has_decoder=has_decoder))
 
     def end_call(self) -> None:
         """A module that stashes activations changes in every call, and both sets would stay."""

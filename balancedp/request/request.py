@@ -3,8 +3,8 @@
 import contextlib
 import enum
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,16 +15,19 @@ from balancedp.batch.expression import Expressions
 from balancedp.batch.formula import read
 from balancedp.batch.graph import leaves_behind
 from balancedp.batch.mixing import MixingWatch
+from balancedp.batch.padding import Padding
 from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
 from balancedp.batch.split import Batch, Leaves
 from balancedp.batch.tracing import ScalarTracer
 from balancedp.batch.tree import Path, tensors_in, transform
+from balancedp.batch.window import WholeBatch
 from balancedp.comm.fetched_weight import FetchedWeight
 from balancedp.comm.tensor_list import TensorList
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.caller import CallerState
+from balancedp.request.counts import count_scalars
 from balancedp.request.fetched import fetched_positions
 from balancedp.request.quiet_layers import quiet_layers, untraced
 from balancedp.request.scaling import ScaleLoss
@@ -49,6 +52,8 @@ class OutputSpec:
     eager: bool = False  # the compiler hides how the scalars are made
     mixing: frozenset[str] | None = None  # any other op that may mix samples calls for a probe
     eventful: frozenset[int] = frozenset()  # the modules that every piece must trace
+    counts_itself: bool = False  # each pass shows its own rules, since no probe can cut its batch
+    partial: bool = False  # and those are for one rank's part of the whole
 
     @cached_property
     def traced(self) -> bool:
@@ -66,10 +71,27 @@ class Request:
     goal: Goal
     scale_loss: ScaleLoss | None  # only in forward_backward
     ambient: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    window: tuple[WholeBatch, ...] = ()  # in forward_backward_many; `batch` is then its largest
+    paddings: tuple[Padding, ...] = ()  # with trim_padding, one for each batch
+    whole: WholeBatch | None = None  # `batch`, where this is one pass's view of a window
+
+    @property
+    def size(self) -> int:
+        """This is the number of samples in all of the call's batches."""
+        return sum(max(each.rows, 1) for each in self.window) if self.window else self.batch.size
+
+    def for_batch(self, position: int) -> "Request":
+        """The result is a call with one of the window's batches, as a single sample."""
+        whole, paddings = self.window[position], self.paddings[position : position + 1]
+        return replace(self, batch=whole.batch, window=(), paddings=paddings, whole=whole)
+
+    def cuttable(self, position: int) -> Batch:
+        """This is one of the window's batches, with its samples found if it has any."""
+        return self.window[position].parsed(self.settings.dim)
 
     @property
     def synchronised(self) -> bool:
-        return self.settings.sync_batchnorm and self.snapshot.batch_norm
+        return self.settings.sync_batchnorm and self.snapshot.batch_norm and not self.window
 
     @cached_property
     def fetched(self) -> frozenset[int]:
@@ -92,7 +114,7 @@ class Request:
 
     def signature(self) -> Hashable:
         """Calls with the same signature are taken to behave alike."""
-        mode = self.goal, self.caller.grad, self.caller.precision
+        mode = self.goal, bool(self.window), self.caller.grad, self.caller.precision
         return mode, self.snapshot.signature(), self.batch.signature()
 
     def forward(self, module: Callable[..., Any], leaves: Leaves) -> tuple[Any, list[Any]]:
@@ -133,10 +155,13 @@ class Request:
         for path, rule in spec.rules.items():
             if rule.count is Count.USER:  # first, since forward may change its arguments
                 piece.user_counts[path] = self.user_count(leaves, path) or 0.0
-        if spec.traced and self.snapshot.compiled:
+        traced = spec.traced or spec.counts_itself
+        # Forward may change its arguments, and what it returns is not known yet.
+        given: Any = self._user_counts(leaves) if spec.counts_itself else {}
+        if traced and self.snapshot.compiled:
             let_modes_see_cross_entropy()
         tracer, idle = ScalarTracer(), contextlib.nullcontext()
-        traces_module = spec.traced and spec.scalars_in_module
+        traces_module = spec.counts_itself or (spec.traced and spec.scalars_in_module)
         watch = MixingWatch() if not traces_module and self._is_watched(spec, piece) else None
         with self.caller.autocast(), self.ambient():
             quiet = self._quiet_layers(spec, replica, piece) if traces_module else []
@@ -144,7 +169,7 @@ class Request:
                 piece.value, target = self.forward(replica.module, leaves)
             if spec.loss_inside:
                 inner = [t.grad_fn for t in tensors_in([piece.value, target], result=True)]
-                with tracer if spec.traced else idle:
+                with tracer if traced else idle:
                     piece.value = _call_loss(replica.loss_fn, piece.value, target, spec)
                 if self.scale_loss is not None:
                     behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
@@ -156,6 +181,14 @@ class Request:
             watch.check(spec.mixing or (), range(piece.size))
         if spec.traced:
             read_scalars(spec.rules, tracer, piece)
+        if self.whole is not None and spec.counts_itself:
+            count_scalars(self.settings, self.whole, tracer, piece, lambda p: for_output(given, p))
+
+    def _user_counts(self, leaves: Leaves) -> Any:
+        option = self.settings.loss_count
+        if isinstance(option, Mapping):
+            return {key: self.user_count(leaves, (key,)) for key in option}
+        return self.user_count(leaves, ())
 
     def _quiet_layers(
         self, spec: OutputSpec, replica: Replica | ModuleSnapshot, piece: Piece

@@ -36,6 +36,7 @@ class Settings:
     reserve_memory: tuple[int | None, ...]
     sync_batchnorm: bool
     pool_memory: bool = False
+    padding_mask: str | None = None  # the name of the mask by which padding is trimmed
 
     @property
     def first_device(self) -> torch.device:
@@ -88,6 +89,7 @@ class Settings:
             sync_batchnorm=given["sync_batchnorm"],
             # CPU workers have one memory between them.
             pool_memory=given.get("pool_memory", False) and set(devices) != {CPU},
+            padding_mask=_padding_mask(given.get("trim_padding", False)),
         )
 
 
@@ -199,6 +201,17 @@ def _reduction(reduction: Any, has_loss: bool) -> ReductionOption:
             "Pass one, or compute the loss from what the wrapper returns."
         )
     return dict(reduction) if isinstance(reduction, Mapping) else str(reduction)
+
+
+def _padding_mask(trim_padding: Any) -> str | None:
+    if isinstance(trim_padding, bool):
+        return "attention_mask" if trim_padding else None
+    if not isinstance(trim_padding, str) or not trim_padding:
+        raise TypeError(
+            f"trim_padding must be True, False or the name of the mask, got {trim_padding!r}. "
+            'Write, for example, trim_padding="batch.mask".'
+        )
+    return trim_padding
 
 
 def _loss_count(loss_count: Any) -> LossCount | None:

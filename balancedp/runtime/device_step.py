@@ -20,6 +20,7 @@ from balancedp.comm.fetched_weight import for_one_pass, with_memory
 from balancedp.comm.incoming import IncomingParams
 from balancedp.comm.stand_ins import lacked_storage
 from balancedp.hardware.memory import is_out_of_memory, release_cache
+from balancedp.planning.deal import DealtPiece
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.arriving import CompiledRead
 from balancedp.replica.buffers import BufferUpdates, mark_written
@@ -49,6 +50,7 @@ class WorkerReport:
     compiled_read: bool = False  # of a parameter that was still on its way, or lazy
     ran_out_of_memory: bool = False
     restarted: bool = False  # the step, to give its smallest piece a second chance
+    failed_piece: DealtPiece | None = None
     shrunk_budget: DeviceBudget | None = None
     host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
     launch_seconds: float = 0.0  # on the wall clock, for its first forward pass
@@ -69,7 +71,12 @@ def forward_piece(
     def own_copy(tensor: Tensor) -> Tensor:
         return tensor.clone() if tensor.device == shard.device else send(tensor, shard.device)
 
-    leaves = map_tensors(request.batch.piece(shard.leaves, start, size), own_copy)
+    if shard.cuts:
+        request, leaves = shard.cuts[start].take(
+            request, shard.leaves, start, shard.device, own_copy
+        )
+    else:
+        leaves = map_tensors(request.batch.piece(shard.leaves, start, size), own_copy)
     buffers = shard.buffers.for_one_pass(shard.device)
     params = shard.params
     if shard.access is not None:
@@ -144,6 +151,12 @@ class DeviceStep:
             if self.shard.access is not None:
                 self.shard.access.fetcher.release()
             release_cache(self.shard.device)
+            if self.shard.cuts:  # its pieces depend on the other devices' pieces
+                piece = self.shard.cuts[start].piece
+                small = piece.samples is None or size <= budget.granularity.least
+                report.restarted = small and index not in self.call.restarted
+                report.failed_piece = None if report.restarted else piece
+                raise ReplanError
             if size <= budget.granularity.least and second_chance and not schedule.whole_shards:
                 second_chance = False
                 if not spoilt():
@@ -164,7 +177,7 @@ class DeviceStep:
         """This runs one pass. The last result is to be called once the piece can no longer fail."""
         request, spec, stats = self.call.request, self.schedule.spec, BatchNormStats()
         snapshot, changes = request.snapshot, PieceChanges()
-        pooled = snapshot.batch_norm and size < request.batch.size and around is None
+        pooled = snapshot.batch_norm and size < request.size and around is None
 
         def listen(replica: Replica) -> contextlib.AbstractContextManager[Any]:
             return stats.listening(replica.modules, snapshot.tracking if pooled else ())
@@ -177,6 +190,7 @@ class DeviceStep:
             with (around or listen)(replica), tracker.watch:
                 yield
             piece = Piece(shard.device_index, shard.start + start, size, None)
+            piece.batch = shard.cuts[start].piece.batch if shard.cuts else 0
             changes.absorb(self._collect(replica, tracker.changes(), piece))
 
         began = time.perf_counter()

@@ -217,8 +217,8 @@ class FusedPasses:
         return loss * coefficient if adds else None, count
 
     def _coefficient(self, piece: Piece, path: Path) -> tuple[Tensor | float, Denominator | None]:
-        schedule, total = self.step.schedule, self._request.batch.size
-        rule = schedule.spec.rules.get(path)
+        schedule, total = self.step.schedule, self._request.size
+        rule = (piece.rules or schedule.spec.rules).get(path)
         if rule is None or not rule.settled:
             return 1 / len(schedule.device_indices), None  # the plain mean of stock's vector
         if rule.formulas and path not in piece.readings:

@@ -121,7 +121,13 @@ class StateUpdate:
         call = self._call
         for piece in {slot.piece.start: slot.piece for slot in slots}.values():
             own, k = [slot for slot in slots if slot.piece == piece], piece.device_index
-            probe = StateProbe(call.request, piece, with_loss=self._with_loss)
+            request = call.request
+            if request.window:
+                request = replace(
+                    request.for_batch(piece.batch), batch=request.cuttable(piece.batch)
+                )
+                piece = replace(piece, start=0, size=request.batch.size)
+            probe = StateProbe(request, piece, with_loss=self._with_loss)
             job = partial(quietly, probe.look, [slot.change.subject for slot in own])
             with profiler_label("balancedp::probe"), stance("force_eager"):
                 found = call.workers.run({k: job}, call.request.caller, threading.Event())[k]

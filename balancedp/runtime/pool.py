@@ -117,10 +117,13 @@ class WeightPool:
         reads = [*self._reads.forward, *self._reads.backward]
         pairs = list(zip(reads, budget.headroom(pieces), strict=True))[part]
         pairs = [pair for pair in pairs if pair[0].position in self._weights]
+        passes = len(pieces)
+        if part.start:  # backward goes through all the pieces' graphs, and no forward marks them
+            pairs, passes = [(read, room * (passes == 1)) for read, room in pairs] * passes, 1
         if (sender := self.senders.get(device_index)) is not None:
             headroom = [*(room for _, room in pairs), 0.0]  # the last is for any other read
             fetcher.on_read = lambda _, place: sender.make_room(headroom[place])
-        order = ReadOrder([read for read, _ in pairs], len(pieces))
+        order = ReadOrder([read for read, _ in pairs], passes)
         fetcher.open(order, budget.fetch_capacity(pieces), self._streams)
 
     def _without_room(self) -> set[tuple[int | None, int]]:

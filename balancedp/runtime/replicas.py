@@ -31,6 +31,7 @@ from balancedp.replica.saved_state import ConstantVersions
 from balancedp.replica.shared_state import SharedState
 from balancedp.request.request import Goal
 from balancedp.runtime.context import CallContext
+from balancedp.runtime.dealt import dealt_shards, in_window_order, restorer, window_rules
 from balancedp.runtime.device_step import DeviceStep, WorkerReport
 from balancedp.runtime.module_state import PieceChanges, StateUpdate
 from balancedp.runtime.pool import WeightPool
@@ -82,15 +83,17 @@ class ReplicaSet:
         self.timer.forward.whole.start()
         starts = [0, *itertools.accumulate(sizes)]
         packed, shards = DeviceBuffers.of(request.snapshot), []
+        dealt = {} if schedule.deal is None else dealt_shards(request, schedule)
         for k, device in self.devices.items():
             buffers = packed.to(device, copy=k in schedule.recomputed)
-            leaves = request.batch.shard(k, starts[k], sizes[k])
+            leaves, cuts = dealt[k] if dealt else (request.batch.shard(k, starts[k], sizes[k]), {})
             one_piece = len(schedule.plan.micro_batches[k]) == 1
             resident = one_piece or schedule.budgets[k].holds_io(sizes[k])
-            shards.append(Shard(k, device, starts[k], sizes[k], [], buffers, leaves, resident))
+            shard = Shard(k, device, starts[k], sizes[k], [], buffers, leaves, resident, cuts=cuts)
+            shards.append(shard)
         wire = self._wire = self._choose_wire()
         indices = self._lookups(wire, shards)
-        for position in range(len(request.batch.leaves)):
+        for position in range(len(shards[0].leaves)):
             self._send_argument(shards, position)
         # Parameters go last, or the copies above would wait behind them and hold up their sender.
         cache, uses = self._call.memory.frozen_cache, self._call.uses
@@ -156,13 +159,18 @@ class ReplicaSet:
         """This takes the pieces' values, which `fetch` brings to the output device."""
         settings, schedule = self._request.settings, self._schedule
         entries = len(settings.devices) if self._request.goal is Goal.OUTPUT else 1
-        if len(pieces) == entries == 1 and not schedule.spec.rules:
+        rules, ordered = schedule.spec.rules, pieces
+        if self._request.window:
+            rules, warnings = window_rules(schedule, pieces)
+            ordered = in_window_order(schedule, pieces)
+            self._warnings |= warnings
+        if len(pieces) == entries == 1 and not rules:
             tensors = [fetch([tensor])[0] for tensor in tensors_in(pieces[0].value, result=True)]
             joined = with_tensors(pieces[0].value, tensors, result=True)
         else:
-            rules, as_stock = schedule.spec.rules, schedule.as_stock
+            how = settings.dim, entries, schedule.as_stock, restorer(self._request, schedule)
             with torch.autocast(settings.output_device.type, enabled=False):
-                joined = Joiner(pieces, rules, fetch, settings.dim, entries, as_stock).join()
+                joined = Joiner(ordered, rules, fetch, *how).join()
         for piece in pieces:
             piece.value = None
         return joined
@@ -260,6 +268,8 @@ class ReplicaSet:
                 self._call.memory.refresh()  # it may have been an owner's that ran out
             if report.restarted:
                 self._call.restarted.add(k)
+            if report.failed_piece is not None:
+                self._call.memory.note_dealt_failure(self._request, k, report.failed_piece)
             if report.shrunk_budget is not None:
                 self._call.memory.note_failure(self._request, k, report.shrunk_budget)
 
@@ -282,7 +292,10 @@ class ReplicaSet:
 
     def _passes(self) -> set[Hashable]:
         kind = self._request.batch.sample_shape(), self._request.scale_loss is None
-        pieces = self._schedule.plan.micro_batches
+        pieces: Sequence[Sequence[Hashable]] = self._schedule.plan.micro_batches
+        if self._schedule.deal is not None:
+            pieces = [[(piece.size, piece.length) for piece in own] for own in self._schedule.deal]
+            kind = (), kind[1]
         return {(kind, device, size) for k, device in self.devices.items() for size in pieces[k]}
 
     def _must_take_turns(self) -> bool:

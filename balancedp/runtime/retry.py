@@ -41,6 +41,7 @@ class RetryLoop:
         self._call, self._on_rank = call, on_rank
         self._phase = Phase.SPLIT  # in which the latest attempt failed
         self.shortages = 0  # times that memory ran out outside the workers' passes
+        self._trimming_error: str | None = None  # until another error shows that it was not that
         self._suspects: list[_Shrinking] | None = None
 
     def run(self, step: Callable[[CallContext, Transaction], T]) -> T:
@@ -64,9 +65,14 @@ class RetryLoop:
         while True:
             transaction = Transaction()
             try:
-                return step(self._call, transaction)
+                result = step(self._call, transaction)
+                if self._trimming_error is not None:
+                    self._call.prober.doubt_trimming(
+                        f"it fails without it ({self._trimming_error})"
+                    )
+                return result
             except Exception as error:
-                self._phase = transaction.phase
+                self._phase, self._trimming_error = transaction.phase, None
                 remedy = self._remedy(error, transaction.phase)
                 if remedy is None:
                     self._explain(error)
@@ -85,6 +91,8 @@ class RetryLoop:
             return None
         if isinstance(error, ReplanError):
             return lambda: None
+        if self._is_trimmed() and phase is not Phase.EXCHANGE and _may_be_trimming(error):
+            return partial(self._without_trimming, error=describe(error))
         if isinstance(error, NewMixingError):
             return partial(self._call.prober.judge_mixing, error.ops, error.samples)
         if isinstance(error, OutputMismatchError):
@@ -102,6 +110,13 @@ class RetryLoop:
         if phase is Phase.COMPUTE and _is_about_sizes(error) and scheduler.can_split_equally():
             return partial(prober.split_equally, fails_on_pieces(describe(error)))
         return None
+
+    def _is_trimmed(self) -> bool:
+        return self._call.scheduler.latest.deal is not None and not self._call.request.window
+
+    def _without_trimming(self, error: str) -> None:
+        """The whole rows show what is wrong. If nothing is, it was the trimming."""
+        self._call.scheduler.trimming_failed, self._trimming_error = True, error
 
     def _explain(self, error: Exception) -> None:
         """A doubt is warned of only after the passes, and may be why they failed."""
@@ -129,6 +144,11 @@ class RetryLoop:
         memory.refresh()
         if self.shortages == 1 and len(request.settings.devices) > 1:
             return
+        if schedule.deal is not None:
+            for k, own in enumerate(schedule.deal):
+                for piece in sorted(own, key=lambda each: each.tokens)[-1:]:
+                    memory.note_dealt_failure(request, k, piece)
+            return
         shards = enumerate(zip(schedule.plan.micro_batches, schedule.budgets, strict=True))
         shrinking = [
             (k, max(pieces), budget)
@@ -150,6 +170,12 @@ class RetryLoop:
         elif self._suspects:
             self._call.memory.forgive(self._call.request, self._suspects.pop(0)[0])
         return self._suspects[:1]
+
+
+def _may_be_trimming(error: Exception) -> bool:
+    contradiction = isinstance(error, NewMixingError | OutputMismatchError)
+    learnt_as_it_is = isinstance(error, DisproportionError) or is_out_of_memory(error)
+    return not learnt_as_it_is and (contradiction or _is_about_sizes(error))
 
 
 def _is_about_sizes(error: Exception) -> bool:

@@ -1,6 +1,6 @@
 """This module holds one device's parameters and samples, and the gradients that it adds up."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from balancedp.comm.fetched_weight import WeightAccess
 from balancedp.comm.gradients import Gradients, are_plain
 from balancedp.comm.incoming import IncomingParams
 from balancedp.replica.buffers import DeviceBuffers
+from balancedp.runtime.dealt import Cut
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Shard:
     resident: bool  # the inputs are on the device, and the results stay there until the end
     incoming: IncomingParams = field(default_factory=lambda: IncomingParams([]))
     access: WeightAccess | None = None  # to the parameters that are fetched
+    cuts: Mapping[int, Cut] = field(default_factory=dict)  # by start, if the pieces were dealt
 
     @property
     def sources(self) -> list[Tensor]:

@@ -55,6 +55,8 @@ def run_step(call: CallContext, transaction: Transaction) -> tuple[Any, StepReco
     call.prober.keep()
     if schedule.balanced is not None and record.timer is not None and record.typical:
         call.throughput.expect(*schedule.balanced, record.timer)
+    if schedule.deal is not None and record.timer is not None and record.typical:
+        call.throughput.by_length.expect(schedule.dealt_as, schedule.deal, record.timer)
     return result, record
 
 
@@ -71,7 +73,7 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
             "pool_memory, or in which the compiler hides how the loss is made (move it to "
             "loss_fn).",
         )
-    if not request.snapshot.batch_norm:
+    if not request.snapshot.batch_norm or request.window:
         return
     for device, pieces, budget in zip(
         request.settings.devices, schedule.plan.micro_batches, schedule.budgets, strict=True

@@ -13,6 +13,7 @@ from balancedp.batch.tree import tensors_in
 from balancedp.comm.frozen_cache import FrozenParamCache
 from balancedp.comm.tensor_list import bytes_of
 from balancedp.hardware.memory import free_memory
+from balancedp.planning.deal import DealtPiece
 from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Granularity
@@ -20,11 +21,13 @@ from balancedp.replica.buffers import constant_positions
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
 from balancedp.scheduler.budget import DeviceBudget
+from balancedp.scheduler.by_length import TokenCeilings
 from balancedp.scheduler.pooled import PoolBudget, pool_budget
 
 _MARGIN = 0.12  # of the memory that passes could use, for workspaces and fragmentation
 _REFRESH = 16  # calls between looks at the free memory
 _CEILING_CALLS = 24  # how long a failure holds a device's pieces down
+_LESS = 0.8  # of the tokens of a whole batch that did not fit
 _OPTIMIZER_CALLS = 64  # by then its state exists, even if its steps cannot be seen
 
 
@@ -47,6 +50,7 @@ class MemoryPlanner:
         # As if there were no gradients and no cached frozen parameters, since those come and go.
         self._free: dict[torch.device, float] = {}
         self._failures: dict[tuple[bool, int], _Failure] = {}
+        self._ceilings = TokenCeilings()
         self._calls = 0
         self._outset: tuple[int, dict[torch.device, float]] | None = None  # version, and free bytes
         self._stepped = False
@@ -61,6 +65,7 @@ class MemoryPlanner:
 
     def forget_failures(self) -> None:
         self._failures.clear()
+        self._ceilings.clear()
         self.frozen_cache.clear()
         self.refresh()
 
@@ -152,6 +157,16 @@ class MemoryPlanner:
         for other, failure in list(self._failures.items()) if out else ():
             if failure.out and failure.call < self._calls:  # it may have room by now
                 del self._failures[other]
+        self._free.pop(self._settings.devices[device_index], None)
+
+    def token_ceiling(self, request: Request, device_index: int) -> float:
+        return self._ceilings.get(request.caller.grad, device_index, self._calls)
+
+    def note_dealt_failure(self, request: Request, device_index: int, piece: DealtPiece) -> None:
+        """For a while the device takes half as much or, of what cannot be halved, a little less."""
+        halves = piece.samples is not None and piece.size >= 2 * request.settings.multiple_of
+        tokens = (piece.size + 1) // 2 * piece.length if halves else piece.tokens * _LESS
+        self._ceilings.lower(request.caller.grad, device_index, self._calls, tokens)
         self._free.pop(self._settings.devices[device_index], None)
 
     def _ceiling(self, request: Request, device_index: int, granularity: Granularity) -> int:

@@ -1,10 +1,12 @@
 """This module describes how a step is to run, and chooses its strategy."""
 
 import enum
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 
+from balancedp.planning.deal import Deal
 from balancedp.planning.plan import Plan, Sizes
+from balancedp.probe.padding import TrimRules
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec, Request
 from balancedp.scheduler.budget import DeviceBudget
@@ -51,6 +53,10 @@ class Schedule:
     warnings: tuple[tuple[Hashable, str], ...] = ()  # each with a key: it is given once
     strategy: Strategy = Strategy.GRAPH
     recomputed: tuple[int, ...] = ()  # the devices whose micro-batches run again in backward
+    deal: Deal | None = None  # the pieces, if they were dealt by cost
+    dealt_as: Hashable = None  # the kind of step whose costs those were
+    trims: Mapping[int, TrimRules] = field(default_factory=dict)  # for the batches that are trimmed
+    holds_graphs: tuple[int, ...] = ()  # the devices with room for all of their pieces' graphs
 
     @property
     def device_indices(self) -> list[int]:
@@ -74,14 +80,15 @@ def can_fuse(request: Request, schedule: Schedule, effects: SideEffects) -> bool
 
 def with_strategy(request: Request, schedule: Schedule, effects: SideEffects) -> Schedule:
     """This chooses the strategy for one process."""
-    if schedule.strategy is Strategy.ALONE:
+    if schedule.strategy is Strategy.ALONE or request.window:
         return schedule
     if request.scale_loss is None:
         # A loss module on another device needs a replica.
         placed = request.settings.in_place or _is_on_first_device(request)
-        if placed and schedule.plan.micro_batches == ((request.batch.size,),):
+        if placed and not schedule.deal and schedule.plan.micro_batches == ((request.batch.size,),):
             # The module runs as it would without the wrapper, so there is nothing to warn of.
-            return replace(schedule, strategy=Strategy.DIRECT, warnings=())
+            kept = tuple(each for each in schedule.warnings if each[0] == "trim_padding")
+            return replace(schedule, strategy=Strategy.DIRECT, warnings=kept)
         return _as_graph(request, schedule, effects, Strategy.GRAPH)
     if can_fuse(request, schedule, effects):
         return replace(schedule, strategy=Strategy.FUSED)
@@ -95,7 +102,7 @@ def with_rank_strategy(request: Request, schedule: Schedule, effects: SideEffect
     rules = {path: replace(rule, partial=True) for path, rule in schedule.spec.rules.items()}
     schedule = replace(schedule, spec=replace(schedule.spec, rules=rules))
     placed = _is_on_first_device(request)
-    if placed and len(schedule.plan.micro_batches[0]) == 1:
+    if placed and not schedule.deal and len(schedule.plan.micro_batches[0]) == 1:
         return replace(schedule, strategy=Strategy.DIRECT)
     if not can_fuse(request, schedule, effects):
         return _as_graph(request, schedule, effects, Strategy.GRAPH)
@@ -108,6 +115,7 @@ def _as_graph(
 ) -> Schedule:
     """A device has no room for several micro-batches' graphs, so it recomputes them."""
     cut = [k for k, pieces in enumerate(schedule.plan.micro_batches) if len(pieces) > 1]
+    cut = [k for k in cut if k not in schedule.holds_graphs]
     devices = [request.settings.devices[k] for k in schedule.device_indices]
     if request.caller.grad and effects.race_in_backward(devices):
         if request.synchronised or effects.written:

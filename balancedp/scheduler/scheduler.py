@@ -23,9 +23,12 @@ from balancedp.scheduler.budget import (
     nothing_fits,
     pooling_advice,
 )
+from balancedp.scheduler.dealing import Dealer, Warnings
 from balancedp.scheduler.memory import MemoryPlanner
 from balancedp.scheduler.schedule import Schedule, Strategy, with_rank_strategy, with_strategy
 from balancedp.scheduler.throughput import ThroughputTracker
+from balancedp.scheduler.trimming import trimmed_schedule, untrimmed, why_untrimmed
+from balancedp.scheduler.window import window_schedule
 
 _AS_STOCK = "This call is split equally, as nn.DataParallel splits it, because"
 _CROWDED = (
@@ -51,11 +54,15 @@ class Scheduler:
         self._memory, self._throughput = memory, throughput
         self._settings, self._size = request.settings, request.batch.size
         self.bare_failed = False  # in this call, for want of memory
+        self.trimming_failed = False  # in this call, with a result that contradicts the rules
         self._short_calls: int | None = None
         self._whole = OutputSpec({}, request.goal is Goal.LOSS)
 
     def for_process(self) -> Schedule:
         """This schedules a step of `BalancedDataParallel`."""
+        if self._request.window:
+            self.latest = window_schedule(self._dealer(), self._effects)
+            return self.latest
         schedule = (
             self._bare() if self._prober.result.calls < self._prober.result.alone_until else None
         )
@@ -79,6 +86,7 @@ class Scheduler:
         settings, snapshot = self._settings, self._request.snapshot
         limited = (settings.max_micro_batch[0] or self._size) < self._size
         excluded = settings.reserve_memory[0] or (settings.shares and not settings.shares[0])
+        limited |= bool(self._request.window)
         return not (limited or excluded or self.bare_failed) and snapshot.devices <= {
             settings.first_device
         }
@@ -86,7 +94,7 @@ class Scheduler:
     def can_split_equally(self) -> bool:
         """This is true if stock's shards would differ from the latest ones."""
         sizes = equal_split(self._size, len(self._settings.devices), self._settings.multiple_of)
-        settled = self.latest.as_stock or self._prober.result.equal
+        settled = self.latest.as_stock or self._prober.result.equal or self.latest.deal
         return self.latest.plan.sizes != sizes and not settled
 
     def _bare(self) -> Schedule | None:
@@ -126,7 +134,7 @@ class Scheduler:
             return replace(self._alone(batch.layout.packed), warnings=(warning,) * (count > 1))
         if batch.layout.doubt is not None:
             return self._as_stock(equal_split(self._size, count), batch.layout.doubt)
-        if count > 1:
+        if count > 1 or request.paddings:
             return None
         granularity = self._granularity(1)
         if settings.in_place and settings.reserve_memory == (None,):
@@ -148,8 +156,12 @@ class Scheduler:
         if doubt is not None:
             return self._as_stock(self._equal_sizes(granularity), doubt, spec)
         self._check_caps(granularity)
+        trimmed, notes = self._trimmed(probed, spec, granularity)
+        if trimmed is not None:
+            return trimmed
         budgets = self._budgets(spec, granularity)
         serving, warnings = self._serving(budgets)
+        warnings += notes
         if count > 1 and not has_room_to_reduce(request, budgets[0]):
             if fits_bare(request, budgets[0]) and (bare := self._bare()):
                 return bare
@@ -186,6 +198,29 @@ class Scheduler:
                 lead = _AS_STOCK if count > 1 else "Micro-batches change this call, because"
                 warnings += (("doubt", f"{lead} {probed.equal}"),)
         return Schedule(plan, spec, budgets, reason, False, whole_shards, balanced, warnings)
+
+    def _dealer(self) -> Dealer:
+        return Dealer(self._request, self._prober, self._memory, self._throughput, self._unfit())
+
+    def _trimmed(
+        self, probed: ProbeResult, spec: OutputSpec, granularity: Granularity
+    ) -> tuple[Schedule | None, Warnings]:
+        """Without a schedule, the warnings say why the padding stays."""
+        request = self._request
+        if not request.paddings or self.trimming_failed:
+            return None, ()
+        if probed.equal is not None or self._effects.written:
+            why = "mixes samples" if probed.equal else "writes its own parameters"
+            return None, untrimmed(f"the module {why}, so the samples must keep their places")
+        rules = self._prober.trim_rules(request.paddings[0], spec.loss_inside)
+        if refusal := why_untrimmed(request, rules, spec):
+            return None, untrimmed(refusal)
+        schedule = trimmed_schedule(self._dealer(), rules, spec, granularity)
+        if schedule is None:
+            return None, ()
+        cautions = tuple((("unchecked", p), text) for p, text in probed.cautions(request.goal))
+        warnings = schedule.warnings + self._idle_keys(probed) + cautions
+        return replace(schedule, warnings=warnings), ()
 
     def _equal_sizes(self, granularity: Granularity) -> Sizes:
         count = len(self._settings.devices)

@@ -10,6 +10,7 @@ from balancedp.comm.link_rate import LinkRate
 from balancedp.hardware.devices import guess_speed
 from balancedp.planning.balancer import Balancer
 from balancedp.planning.plan import Granularity, Sizes
+from balancedp.scheduler.by_length import LengthTracker
 from balancedp.scheduler.timing import StepTimer
 
 _BACKLOG = 8  # steps that the host may run ahead of the timings
@@ -21,6 +22,7 @@ class ThroughputTracker:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.link_rate = LinkRate()
         self._guess = [guess_speed(device) for device in devices]
+        self.by_length = LengthTracker(self._guess)
         self._latest: Balancer | None = None  # to have timed every device
         self._balancers: dict[tuple[Hashable, Sizes], Balancer] = {}
         self._pending: deque[tuple[Balancer, Sizes, StepTimer]] = deque()

@@ -39,7 +39,7 @@ class StepTimer:
         device_indices: Sequence[int] = (),
     ) -> None:
         """The devices at `device_indices` are also timed one by one."""
-        self._sizes, self._sample_size = sizes, sample_size
+        self._sizes, self.sample_size = sizes, sample_size
         self.forward = PassTimers(devices, device_indices)
         self.backward = PassTimers(devices, device_indices)
         self.links = {k: Timer(devices[0]) for k in device_indices}
@@ -97,7 +97,7 @@ class StepTimer:
             link=tuple(before[k] + stalls[k] for k in indices),
             tail=tuple(tails),
             whole=sum(whole),
-            scale=self._sample_size * (_WITH_BACKWARD if len(passes) > 1 else 1),
+            scale=self.sample_size * (_WITH_BACKWARD if len(passes) > 1 else 1),
             host_bound=starved and 0.5 < cores < 1.25,
             staggered=self.staggered,
         )

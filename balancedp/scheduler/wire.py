@@ -79,6 +79,8 @@ def _may_be_lazy(params: TensorList, first_device: torch.device) -> frozenset[in
 
 def _rows_pay(request: Request, schedule: Schedule, position: int, uses: ParamUses) -> bool:
     """Tensors made in inference mode have no version, which shows that indices are unchanged."""
+    if request.window:  # each of its batches has leaves of its own
+        return False
     weight, indices = (
         request.snapshot.params[position],
         request.batch.leaves[uses.lookups[position]],

@@ -1,0 +1,67 @@
+"""This module gives each scalar of a whole batch its rule and its count, as its pass ends."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from balancedp.batch.counting import Basis, Counted, count
+from balancedp.batch.denominators import Denominator
+from balancedp.batch.expression import Expressions
+from balancedp.batch.formula import Reading
+from balancedp.batch.rules import Count, Join, Piece, Rule, for_output
+from balancedp.batch.tracing import ScalarTracer
+from balancedp.batch.tree import Path, transform
+from balancedp.batch.window import WholeBatch
+from balancedp.request.settings import Settings
+
+_MEAN, _SUM = Rule(Join.MEAN, count=Count.TRACED), Rule(Join.SUM)
+_DIVIDED = "num_items_in_batch"  # transformers divides by it, so the batches' losses add up
+_NEAR = 4  # nodes between a mean and a selection of what it runs over
+
+
+def count_scalars(
+    settings: Settings,
+    whole: WholeBatch,
+    tracer: ScalarTracer,
+    piece: Piece,
+    user_count: Callable[[Path], float | None],
+) -> None:
+    expressions = Expressions(tracer)
+    divided = any(
+        n == _DIVIDED and leaf is not None
+        for n, leaf in zip(whole.batch.names, whole.batch.leaves, strict=True)
+    )
+
+    def visit(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or leaf.numel() != 1:
+            return leaf
+        stated, rows = for_output(settings.reduction, path), piece.size * bool(whole.rows)
+        if stated == "sum" or (divided and stated != "mean"):
+            found = Counted(Basis.SUM, leaf)
+        elif (given := user_count(path)) is not None:
+            value = leaf if given else leaf.new_zeros(leaf.shape)
+            found = Counted(Basis.USER, value, Denominator.of(given))
+        else:
+            numbers = whole.is_text or "item" in tracer.mixing or _selects(leaf)
+            is_mean = stated in ("mean", "gather")
+            found = count(expressions.of(leaf), rows, numbers_count=numbers, is_mean=is_mean)
+        value = found.value if whole.rows else leaf.new_zeros(leaf.shape)
+        piece.rules[path] = _SUM if found.denominator is None else _MEAN
+        piece.counted[path] = found.basis, found.several, found.opaque and stated == "auto"
+        if found.denominator is not None:
+            piece.readings[path] = Reading(0, (), (found.denominator,))
+        return value
+
+    piece.value = transform(piece.value, visit, result=True)
+
+
+def _selects(scalar: Tensor) -> bool:
+    """A mean over `x[mask]` has a count of tokens, although the host knows that."""
+    level = [scalar.grad_fn] if scalar.grad_fn is not None else []
+    for _ in range(_NEAR):
+        if any(node.name().startswith(("IndexBackward", "MaskedSelectBackward")) for node in level):
+            return True
+        level = list(islice((n for node in level for n, _ in node.next_functions if n), 64))
+    return False

@@ -1,0 +1,73 @@
+"""This module keeps what steps that were dealt by cost have shown of each device."""
+
+import math
+from collections import deque
+from collections.abc import Hashable, Sequence
+
+from balancedp.planning.deal import Deal
+from balancedp.planning.length_fit import USUAL, CostFit, Load, at_speed, with_guesses
+from balancedp.planning.lengths import PassCost
+from balancedp.scheduler.timing import StepTimer
+
+_BACKLOG = 8  # steps whose timings may be unread; older ones are dropped, so that nothing waits
+_TRIAL = 32  # steps for which a device may sit idle before it is timed again
+_CEILING_CALLS = 24
+
+
+class LengthTracker:
+    """The tracker has a fit for each kind of step and each device."""
+
+    def __init__(self, guesses: Sequence[float]) -> None:
+        self._guesses = guesses
+        self._fits: dict[Hashable, list[CostFit]] = {}
+        self._idle: dict[tuple[Hashable, int], int] = {}  # steps in a row
+        self._pending = deque[tuple[Hashable, list[Load], StepTimer]](maxlen=_BACKLOG)
+
+    def costs(self, kind: Hashable, shares: Sequence[float] | None) -> list[PassCost]:
+        """Fixed shares are shares of the usual costs, so that the pieces repeat."""
+        if shares is not None:
+            return [at_speed(USUAL, share / max(shares) or 1.0) for share in shares]
+        self.catch_up()
+        fits = self._fits_of(kind)
+        for k in range(len(fits)):
+            if self._idle.get((kind, k), 0) >= _TRIAL:
+                fits[k], self._idle[kind, k] = CostFit(), 0
+        return with_guesses(fits, self._guesses)
+
+    def steps(self, kind: Hashable) -> int:
+        return max(fit.steps for fit in self._fits_of(kind))
+
+    def expect(self, kind: Hashable, deal: Deal, timer: StepTimer) -> None:
+        loads = [Load.of((piece.size, piece.length) for piece in own) for own in deal]
+        self._pending.append((kind, loads, timer))
+        for k, own in enumerate(deal):
+            self._idle[kind, k] = 0 if own else self._idle.get((kind, k), 0) + 1
+
+    def catch_up(self) -> None:
+        while self._pending and self._pending[0][2].ready():
+            kind, loads, timer = self._pending.popleft()
+            timing = timer.timing()
+            # A plain call's backward pass is not always timed.
+            whole = timer.sample_size / timing.scale
+            for k, (fit, load) in enumerate(zip(self._fits_of(kind), loads, strict=True)):
+                fit.observe(load, timing.busy[k] * whole, (timing.link[k] + timing.tail[k]) * whole)
+
+    def _fits_of(self, kind: Hashable) -> list[CostFit]:
+        return self._fits.setdefault(kind, [CostFit() for _ in self._guesses])
+
+
+class TokenCeilings:
+    """These limit the tokens in a device's pass, for a while after one ran out of memory."""
+
+    def __init__(self) -> None:
+        self._ceilings: dict[tuple[bool, int], tuple[int, float]] = {}  # with the call that set it
+
+    def get(self, grad: bool, device_index: int, call: int) -> float:
+        since, tokens = self._ceilings.get((grad, device_index), (call, math.inf))
+        return tokens if call < since + _CEILING_CALLS else math.inf
+
+    def lower(self, grad: bool, device_index: int, call: int, tokens: float) -> None:
+        self._ceilings[grad, device_index] = call, min(tokens, self.get(grad, device_index, call))
+
+    def clear(self) -> None:
+        self._ceilings.clear()
