@@ -1,0 +1,313 @@
+"""trim_padding computes less, and gives what the padded batch would."""
+
+import pytest
+import simgpu
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from memory.scarcity import limit, out_of_memory
+from models.available import library, pretrained
+from reference import both_routes, mlp, rand, same, same_gradients, train, twins
+from torch import nn
+
+from balancedp import BalancedDataParallel
+
+from .text import LONGEST, build, check, hidden_states, padded, tagger
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@both_routes
+@pytest.mark.parametrize("devices", [1, 2])
+def test_padding_is_not_computed(rig, route, devices):
+    net, twin, passes = build()
+    model = rig.wrap(net, range(devices), (3, 1)[:devices], trim_padding=True)
+    check(model, twin, route, batch := padded())
+    assert passes.tokens() < 0.35 * batch["input_ids"].numel()  # and nothing is computed twice
+    assert sum(model.plan.sizes) == 24 and "trimming leaves" in model.report()
+
+
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(0, 40), min_size=1, max_size=14),
+    left=st.booleans(),
+    late_label=st.booleans(),
+    shares=st.none() | st.lists(st.integers(1, 3), min_size=3, max_size=3),
+    step=st.sampled_from([1, 1, 2, 3]),
+    cap=st.none() | st.integers(1, 4),
+    pooled=st.booleans(),
+    route=st.sampled_from(["call", "forward_backward"]),
+)
+@pytest.mark.filterwarnings("ignore:.*sit idle")
+def test_any_padded_batch(lengths, left, late_label, shares, step, cap, pooled, route):
+    torch.manual_seed(0)
+    net, twin, passes = build()
+    options = {"multiple_of": step, "max_micro_batch": cap and cap * step, "pool_memory": pooled}
+    model = BalancedDataParallel(
+        net.to("sim:0"), [0, 1, 2], shares=shares, trim_padding=True, **options
+    )
+    for lengths in (lengths, lengths[::-1] + [2]):  # noqa: B020, RUF005
+        mask = torch.arange(41) < torch.tensor(lengths)[:, None]
+        mask[0, 0] = True
+        mask = mask.roll(1, 1) if left else mask
+        ids = torch.randint(11, mask.shape)
+        labels = ids.where(mask, -100)
+        labels[-1, 30] = 1 if late_label else labels[-1, 30]
+        check(model, twin, route, {"input_ids": ids, "attention_mask": mask, "labels": labels})
+    assert max(rows for _, rows, _ in passes) <= (cap or 99) * step
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_outputs_come_back_in_order_and_at_full_length(sim, mode):
+    def body(self, input_ids, attention_mask, names):
+        x = hidden_states(self, input_ids, attention_mask)
+        return {"shifted": x[:, :-1].mT, "first": x[:, 0], "pairs": x @ x.mT, "names": names}
+
+    (net, twin, passes), batch = build(body), padded()
+    batch["names"] = [f"sample {k}" for k in range(len(batch.pop("labels")))]
+    model = sim.wrap(net, trim_padding=True, batch_dims={"names": "items"})
+    with mode():
+        found, expected = model(**batch), twin(**batch)
+    real = batch["attention_mask"].bool()
+    masks = {
+        "shifted": real[:, None, 1:],
+        "first": real[:, :1],
+        "pairs": real[:, None] & real[..., None],
+    }
+    assert found["names"] == batch["names"] and passes.tokens() < real.numel() / 2
+    assert not found["pairs"][0, -1].any()
+    for name, mask in masks.items():
+        same(found[name].cpu() * mask, expected[name] * mask)
+    if mode is torch.enable_grad:
+        for each in (found, expected):
+            sum((each[name].cpu() * mask).sin().sum() for name, mask in masks.items()).backward()
+        same_gradients(net, twin)
+
+
+@both_routes
+@pytest.mark.parametrize("reduction", ["auto", "gather"])
+def test_a_nested_mask_a_loss_fn_and_its_own_ignore_index(sim, route, reduction):
+    net, twin, passes = build(lambda self, batch: tagger(self, batch["ids"], batch["mask"]).mT)
+    criterion, (ids, mask, labels) = nn.CrossEntropyLoss(ignore_index=0), padded().values()
+    model = sim.wrap(net, trim_padding="batch.mask", loss_fn=criterion, reduction=reduction)
+    batch, target = {"ids": ids, "mask": mask}, labels.clamp(min=0)
+    expected = criterion(twin(batch), target)
+    expected.backward()
+    same(train(model, route, batch=batch, target=target), expected)
+    same_gradients(net, twin)
+    assert passes.tokens() < ids.numel() / 2 and model.verify(batch=batch, target=target).ok
+
+
+@both_routes
+def test_time_major_embeddings_that_are_as_wide_as_they_are_long(sim, route):
+    def body(self, inputs_embeds, attention_mask, scale):
+        self.note(attention_mask.T)
+        x = self.net[2](inputs_embeds * scale.mean(0)[:, None]).square().sum(2)
+        return (x * attention_mask).sum() / attention_mask.sum()
+
+    (net, twin, passes), mask = build(body, width=32), padded(longest=32)["attention_mask"].T
+    model, x = sim.wrap(net, trim_padding=True, dim=1), rand(32, 24, 32)
+    batch = {"inputs_embeds": x.requires_grad_(), "attention_mask": mask, "scale": rand(32, 24)}
+    check(model, twin, route, batch)
+    assert passes.tokens() < mask.numel() / 2
+
+
+def mean_pooling(self, input_ids, attention_mask, labels):
+    pooled = hidden_states(self, input_ids, attention_mask).mean(1)
+    return F.cross_entropy(self.net[2](pooled), labels[:, 0])
+
+
+def mean_over_all_columns(self, input_ids, attention_mask, labels):
+    logits = tagger(self, input_ids, attention_mask)
+    return F.cross_entropy(logits.mT, labels, reduction="none").mean()
+
+
+def a_fixed_length(self, input_ids, attention_mask, labels):
+    return tagger(self, input_ids.view(-1, LONGEST), attention_mask, labels)
+
+
+def batch_norm(self, input_ids, attention_mask, labels):
+    self.norm(input_ids[:, None].double())
+    return tagger(self, input_ids, attention_mask, labels)
+
+
+@both_routes
+@pytest.mark.parametrize("body", [mean_pooling, mean_over_all_columns, a_fixed_length, batch_norm])
+def test_a_module_that_depends_on_its_padding_keeps_it(sim, route, body):
+    net, twin, _ = build(body)
+    if body is batch_norm:
+        net.norm, twin.norm = twins(nn.BatchNorm1d(1, affine=False).double())
+    model = sim.wrap(net, trim_padding=True)
+    full = padded()
+    full["attention_mask"].fill_(1)
+    with pytest.warns(UserWarning, match="trim_padding trims nothing, because"):
+        for batch in (full, full, padded()):  # the first calls have nothing to show
+            check(model, twin, route, batch)
+
+
+def test_flattened_outputs_keep_their_padding(sim):
+    net, twin, _ = build(lambda self, **batch: tagger(self, **batch).flatten(0, 1))
+    batch = padded()
+    del batch["labels"]
+    with pytest.warns(UserWarning, match="trim_padding trims nothing"):
+        same(sim.wrap(net, trim_padding=True)(**batch), twin(**batch))
+
+
+def test_labels_of_any_name_on_padding_still_count(sim):
+    def body(self, input_ids, attention_mask, tags):
+        return tagger(self, input_ids, attention_mask, tags)
+
+    net, twin, passes = build(body)
+    model = sim.wrap(net, trim_padding=True)
+    for step in range(3):
+        batch = padded()
+        batch["tags"] = batch.pop("labels")
+        batch["tags"][0, 70] = 3 if step == 2 else -100  # in a call with no probe
+        check(model, twin, "forward_backward", batch)
+    assert passes.tokens() < 1.5 * batch["tags"].numel()
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda mask: None, r"needs the mask 'attention_mask'.*\['input_ids', 'labels'\]"),
+        (lambda mask: mask[:, None], r"has shape \(24, 1, 96\)"),
+        (lambda mask: mask[:, 0], r"has shape \(24,\)"),
+        (lambda mask: mask[:1], r"has shape \(1, 96\) in a batch of 24"),
+        (lambda mask: mask[:, :50], r"\(24, 50\) and 'input_ids' has \(24, 96\)"),
+        (lambda mask: (mask - 1) * 1e4, "negative values"),
+    ],
+)
+def test_a_bad_mask_is_refused_and_nothing_is_lost(sim, change, text):
+    net, twin, _ = build()
+    model, batch = sim.wrap(net, trim_padding=True), padded()
+    check(model, twin, "forward_backward", batch)
+    with pytest.raises(ValueError, match=text):
+        model.forward_backward(**batch | {"attention_mask": change(batch["attention_mask"])})
+    same_gradients(net, twin)
+
+
+@pytest.mark.parametrize("value", [1, "", None])
+def test_a_bad_option_is_refused(value):
+    with pytest.raises(TypeError, match="trim_padding must be True, False or the name"):
+        BalancedDataParallel(mlp(), trim_padding=value)
+
+
+@pytest.mark.parametrize(("home", "waits"), [("cpu", 0), ("sim:0", 1)])
+def test_reading_the_mask_costs_at_most_one_wait(sim, home, waits):
+    counts = []
+    for trim in (False, True):
+        model = sim.wrap(build()[0], trim_padding=trim)
+        for _ in range(6):
+            batch = {name: tensor.to(home) for name, tensor in padded().items()}
+            simgpu.reset_stats()
+            model.forward_backward(**batch)
+        counts.append(sum(simgpu.stats(k).host_syncs for k in range(2)))
+    assert counts[1] <= counts[0] + waits
+
+
+def test_the_faster_device_gets_more_tokens_although_no_shape_repeats(sim):
+    simgpu.repeatable_time(True)
+    simgpu.configure(0, slowdown=150)
+    simgpu.configure(1, slowdown=50)
+    net, _, passes = build()
+    model = sim.wrap(net, shares=None, trim_padding=True)
+    for step in range(8):
+        passes.clear()
+        model.forward_backward(**padded(40 + step, 100 + 7 * step)).item()
+    assert passes.tokens(1) > 1.5 * passes.tokens(0)
+
+
+@both_routes
+def test_memory_is_planned_by_length_with_attention_growing_by_the_square(sim, route):
+    net, twin, passes = build()
+    model = sim.wrap(net, trim_padding=True)
+    check(model, twin, route, padded(longest=200))
+    for index in range(2):
+        limit(index, 9)
+    model.shares = [1, 1]
+    for longest in (200, 380):
+        batch = padded(40, longest)
+        batch["attention_mask"][::5] = 1
+        check(model, twin, route, batch)
+        passes.clear()
+        (model if route == "call" else model.forward_backward)(**batch)
+        assert sum(rows for _, rows, _ in passes) == 40  # so no pass failed
+    assert max(rows for _, rows, length in passes if length == 380) < 3
+    assert max(rows for _, rows, _ in passes) > 8
+
+
+def test_a_pass_that_runs_out_of_memory_makes_smaller_pieces(sim):
+    def body(self, input_ids, attention_mask, labels):
+        if (
+            input_ids.numel() > 150
+            and not input_ids.is_cpu
+            and not torch._C._len_torch_dispatch_stack()
+        ):
+            raise out_of_memory()
+        return tagger(self, input_ids, attention_mask, labels)
+
+    net, twin, passes = build(body)
+    check(sim.wrap(net, trim_padding=True), twin, "forward_backward", padded())
+    assert min(length for *_, length in passes) < LONGEST / 2
+
+
+def test_a_decoders_labels_have_lengths_of_their_own(sim):
+    def body(self, input_ids, attention_mask, labels):
+        self.note(labels)
+        x = hidden_states(self, input_ids, attention_mask)
+        summary = (x * attention_mask[..., None]).sum(1, keepdim=True)
+        return F.cross_entropy(
+            self.net[2](summary + self.net[1].weight[: labels.shape[1]]).mT, labels
+        )
+
+    net, twin, passes = build(body)
+    model = sim.wrap(net, trim_padding=True)
+    for longest in (LONGEST, 60, LONGEST):
+        passes.clear()
+        check(model, twin, "call", padded() | {"labels": padded(longest=longest)["labels"].flip(0)})
+        assert passes.tokens() < 24 * (LONGEST + longest) / 2
+
+
+SENTENCES = [
+    "Yes.",
+    "The slowest card sets the pace, and the smallest one decides how large a batch may be, which "
+    "is a pity for whoever has put a new card beside an old one.",
+    "Padding is not text.",
+    "A short one",
+    "Two thirds of a typical batch of instructions is padding, and nobody reads it.",
+    "No",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+        ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
+    ],
+)
+def test_pretrained_models_on_real_text(sim, name, kind):
+    transformers = library("transformers")
+    tokenizer = pretrained(transformers.AutoTokenizer, name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    net, twin = twins(pretrained(getattr(transformers, kind), name).eval())
+    batch = dict(tokenizer(SENTENCES * 2, padding=True, return_tensors="pt"))
+    batch.pop("token_type_ids", None)
+    answers = [text[:40] for text in SENTENCES[::-1]] if "t5" in name else SENTENCES
+    answers = tokenizer(answers * 2, padding=True, return_tensors="pt")
+    batch["labels"] = answers.input_ids.masked_fill(answers.attention_mask == 0, -100)
+    model = sim.wrap(net, shares=(1, 1), trim_padding=True)
+    expected = twin(**batch).loss
+    expected.backward()
+    same(model.forward_backward(**batch), expected, 1e-5)
+    pairs = [
+        (p.grad.cpu(), q.grad) for p, q in zip(net.parameters(), twin.parameters(), strict=True)
+    ]
+    error, norm = (
+        sum(f(p, q).square().sum() for p, q in pairs) for f in (torch.sub, torch.maximum)
+    )
+    assert (error / norm).sqrt() < 1e-4 and "trimming leaves" in model.report()
+    same_gradients(net, twin, 1e-4)
