@@ -26,6 +26,7 @@ from balancedp.diagnostics.verify import verify
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
 from balancedp.pooling.owners import spread
+from balancedp.request.indexing import IndexesModule
 from balancedp.request.scaling import loss_scaling
 from balancedp.request.settings import LossCount, Settings, check_module, kept
 from balancedp.runtime.direct import call_unsplit
@@ -36,7 +37,7 @@ _BYPASSED = ("scatter", "replicate", "parallel_apply", "gather")
 _thread = threading.local()  # carries forward_backward's call through the wrapper's own hooks
 
 
-class BalancedDataParallel(HookedModule, nn.DataParallel[M], Generic[M]):
+class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Generic[M]):
     """This is `nn.DataParallel` for unequal devices: each gets the share that it can handle.
 
     Outputs, loss and gradients equal those of `module` on one device with the whole batch.

@@ -21,6 +21,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed.ranks import DIED, Pool
+from lengths import text
 from models.available import library
 from torch import nn
 from torch.nn.utils import parameters_to_vector
@@ -155,6 +156,14 @@ def detection(_):
     assert names["loss"].item() == pytest.approx(detector(images, targets)["loss_box_reg"].item())
 
 
+@contextlib.contextmanager
+def tagging(_):
+    (tagger, twin, _), (ids, mask, labels) = text.build(), text.padded().values()
+    names = basics(DEVICE) | {"tagger": tagger.to(DEVICE), "ids": ids, "mask": mask}
+    yield (names := names | {"labels": labels})
+    assert names["loss"].item() == pytest.approx(twin(ids, mask, labels).item())
+
+
 class Scored(nn.Linear):
     def forward(self, x, labels):
         return {"loss": nn.functional.cross_entropy(super().forward(x), labels)}
@@ -236,6 +245,7 @@ SETTINGS = {
     "BalancedParallelTrainer": fastai_learner,
     "BalancedStrategy": fabric,
     "detector": detection,
+    "tagger": tagging,
     "masked_mse": regression,
     "weighted_sum": kernel,
     "def build": profiled,

@@ -16,8 +16,8 @@ SUITE = Path(__file__).resolve().parents[1] / "bench" / "suite"
 WORKLOADS = ["resnet", "transformer", "pose", "lora", "tiny"]
 QUICK = {"simulated": ["resnet50", "gpt2"], "CPU": WORKLOADS, "GPU": WORKLOADS}
 ALONE, STOCK, DDP, FIXED = "best device alone", "nn.DataParallel", "DDP", "best fixed split"
-POOLED = "with pool_memory"
-CONTENDERS = [ALONE, STOCK, DDP, FIXED, "one-line swap", "forward_backward", POOLED]
+POOLED, TRIMMED = "with pool_memory", "with trim_padding"
+CONTENDERS = [ALONE, STOCK, DDP, FIXED, "one-line swap", "forward_backward", POOLED, TRIMMED]
 LEFT_OUT = {"5090+3090": [DDP], "cpu": [STOCK], "green": [DDP], "gpus": []}
 
 
@@ -33,7 +33,7 @@ def check_race(result):
     assert scores[FIXED]["sizes"] == min(result["sweep"], key=lambda entry: entry[1])[0]
     assert max(scores[ALONE]["sizes"]) == result["batch"]
     for name, score in scores.items():
-        if name in (*LEFT_OUT[result["rig"]], POOLED):
+        if name in (*LEFT_OUT[result["rig"]], POOLED, TRIMMED):
             assert score["status"] == "not run" and score["reason"]
             continue
         assert score["status"] == "ok"
@@ -100,7 +100,11 @@ def test_each_contender_has_exactly_a_cards_memory(tmp_path):
     for name in (ALONE, "forward_backward"):
         assert 18 * 2**30 < large["contenders"][name]["peak_bytes"][0] <= 23 * 2**30
     statuses = {name: score["status"] for name, score in small["contenders"].items()}
-    assert statuses == dict.fromkeys(CONTENDERS, "out of memory") | {DDP: "not run", POOLED: "ok"}
+    assert statuses == dict.fromkeys(CONTENDERS, "out of memory") | {
+        DDP: "not run",
+        POOLED: "ok",
+        TRIMMED: "not run",
+    }
     peaks = small["contenders"][POOLED]["peak_bytes"]
     assert sum(peaks) > 18 * 2**30 and peaks[0] <= 15 * 2**30 and peaks[1] <= 11 * 2**30
     # The ideal has no limit on memory, and follows from the cards' rates.

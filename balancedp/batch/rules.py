@@ -9,6 +9,7 @@ from torch import Tensor
 
 from balancedp.batch.counting import Basis
 from balancedp.batch.formula import Formula, Reading, Scaling
+from balancedp.batch.graph import nodes_behind
 from balancedp.batch.tree import Path, dotted, parts
 
 T = TypeVar("T")
@@ -109,12 +110,14 @@ def output_name(path: Path) -> str:
 
 
 def find_loss(result: Any, source: str) -> tuple[Path, Tensor]:
-    """The loss in what `source` returned is a scalar, `["loss"]`, `.loss` or a first item."""
+    """The loss in what `source` returned is a scalar, `["loss"]`, `.loss` or an item."""
     path: Path = ()
     loss = result
     contents = parts(result)
     if contents is not None:
         key = "loss" if "loss" in contents else next(iter(contents), None)
+        if key != "loss" and contents and isinstance(result, tuple | list):
+            key = _loss_among(contents)
         if key == "loss" or (contents and isinstance(result, tuple | list)):
             path, loss = (key,), contents[key]
     elif not isinstance(result, Tensor):
@@ -129,5 +132,19 @@ def find_loss(result: Any, source: str) -> tuple[Path, Tensor]:
     fix = "Return one" if source == "loss_fn" else "Pass loss_fn= to the wrapper, or return one"
     raise ValueError(
         f"forward_backward needs a scalar loss, but {source} returned {found}. {fix}: by itself, "
-        'as ["loss"] or .loss, or first in a tuple.'
+        'as ["loss"] or .loss, or in a tuple, as its first item or its only scalar.'
     )
+
+
+def _loss_among(items: dict[Any, Any]) -> Any:
+    """It is the first item or, as in `(logits, loss)`, the only scalar."""
+    key, first = next(iter(items.items()))
+    tensors = ((k, t) for k, t in items.items() if isinstance(t, Tensor))
+    scalars = [k for k, t in tensors if not t.dim() and t.is_floating_point()]
+    if len(scalars) != 1:
+        return key
+    if isinstance(first, Tensor) and first.numel() == 1 and first.dim() < 2:
+        # It may be one sample's logit, which the loss is then made from.
+        made_from = first.grad_fn is not None and first.grad_fn in nodes_behind([items[scalars[0]]])
+        return scalars[0] if made_from else key
+    return scalars[0]

@@ -21,11 +21,12 @@ from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.shares import RankShares
 from balancedp.planning.plan import Plan
 from balancedp.probe.monitor import refuse_in_probe
+from balancedp.request.indexing import IndexesModule
 from balancedp.request.scaling import ScaleLoss, loss_scaling
 from balancedp.request.settings import LossCount, check_module, kept
 
 
-class BalancedDistributedDataParallel(HookedDDP):
+class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
     """This is `DistributedDataParallel` for ranks of unequal speed and memory.
 
     The all-reduced gradient is that of the loss over the global batch, however it is divided.

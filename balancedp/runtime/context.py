@@ -1,7 +1,7 @@
 """This module gathers what every attempt at one call works with."""
 
+from balancedp.probe.by_length import LengthProber
 from balancedp.probe.cache import ProbeCacheEntry
-from balancedp.probe.prober import Prober
 from balancedp.request.request import Request
 from balancedp.request.warn import Warn
 from balancedp.runtime.workers import Workers
@@ -26,5 +26,5 @@ class CallContext:
         self.uses = cached.uses
         self.restarted: set[int] = set()  # devices for whose sake the step has begun again
         self.workers, self.memory, self.throughput, self.warn = workers, memory, throughput, warn
-        self.prober = Prober(request, cached, workers)
+        self.prober = LengthProber(request, cached, workers)
         self.scheduler = Scheduler(request, self.prober, self.effects, memory, throughput)

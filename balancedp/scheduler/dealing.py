@@ -10,7 +10,7 @@ from balancedp.planning.footprint import UNLIMITED, Footprint
 from balancedp.planning.lengths import PassCost
 from balancedp.planning.plan import Plan
 from balancedp.planning.solver import Floats
-from balancedp.probe.prober import Prober
+from balancedp.probe.by_length import LengthProber
 from balancedp.request.request import OutputSpec, Request
 from balancedp.scheduler.budget import DeviceBudget, check_owners
 from balancedp.scheduler.memory import MemoryPlanner
@@ -26,7 +26,7 @@ class Dealer:
     """A dealer knows what each device costs and holds, in one attempt at one call."""
 
     request: Request
-    prober: Prober
+    prober: LengthProber
     memory: MemoryPlanner
     throughput: ThroughputTracker
     unfit: dict[int, str]  # why each of these devices cannot run the call

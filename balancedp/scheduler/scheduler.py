@@ -11,7 +11,7 @@ from balancedp.hardware.memory import format_bytes
 from balancedp.planning.footprint import Footprint
 from balancedp.planning.pieces import fit_in_one_pass
 from balancedp.planning.plan import Granularity, Plan, Sizes, equal_split, proportional_split
-from balancedp.probe.prober import Prober
+from balancedp.probe.by_length import LengthProber
 from balancedp.probe.result import ProbeResult
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec, Request
@@ -45,7 +45,7 @@ class Scheduler:
     def __init__(
         self,
         request: Request,
-        prober: Prober,
+        prober: LengthProber,
         effects: SideEffects,
         memory: MemoryPlanner,
         throughput: ThroughputTracker,

@@ -180,6 +180,13 @@ class Pooled(Fused):
         return BalancedDataParallel(module, self.machine.devices, pool_memory=True)
 
 
+class Trimmed(Fused):
+    """This is forward_backward with trim_padding."""
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return BalancedDataParallel(module, self.machine.devices, trim_padding=True)
+
+
 def shard(batch: Batch, index: int, count: int) -> Batch:
     """One of `count` parts, as nearly equal as can be."""
     return {

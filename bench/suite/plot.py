@@ -11,9 +11,9 @@ from matplotlib.ticker import PercentFormatter
 from suite.results import CONTENDERS, NOT_RUN, Result
 
 # Told apart with any colour vision; the balanced contenders are the blue ones.
-_PALETTE = "#bbbbbb", "#e69f00", "#d55e00", "#009e73", "#56b4e9", "#0072b2", "#332288"
+_PALETTE = "#bbbbbb", "#e69f00", "#d55e00", "#009e73", "#56b4e9", "#0072b2", "#332288", "#aa4499"
 _COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
-_WIDTH = 0.13
+_WIDTH = 0.12
 
 
 def plot(results: Sequence[Result], note: str, path: Path) -> None:

@@ -10,7 +10,7 @@ import torch
 from common.racing import race
 
 from suite.cases import Case
-from suite.contenders import Alone, Contender, Fused, Pooled, Stock, Swap
+from suite.contenders import Alone, Contender, Fused, Pooled, Stock, Swap, Trimmed
 from suite.machines import Machine
 from suite.ranks import Ranks
 from suite.results import (
@@ -24,6 +24,7 @@ from suite.results import (
     POOLED,
     STOCK,
     SWAP,
+    TRIMMED,
     Result,
     Score,
     Turn,
@@ -112,6 +113,8 @@ class Race:
             raise UnavailableError(machine.no_ddp)
         if name == POOLED and not self._effort.pooled:
             raise UnavailableError("each device has room for this workload")
+        if name == TRIMMED and not workload.padded:
+            raise UnavailableError("this workload has no padding")
         contender = {
             ALONE: lambda: Alone(machine, workload, best),
             STOCK: lambda: Stock(machine, workload),
@@ -120,6 +123,7 @@ class Race:
             SWAP: lambda: Swap(machine, workload),
             FUSED: lambda: Fused(machine, workload),
             POOLED: lambda: Pooled(machine, workload),
+            TRIMMED: lambda: Trimmed(machine, workload),
         }[name]()
         # DDP rebuilds its buckets in its second step.
         contender.warm_up({ALONE: 1, STOCK: 1, DDP: 2}.get(name, self._effort.warm_up))

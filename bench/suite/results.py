@@ -10,8 +10,8 @@ import torch
 
 ALONE, STOCK, DDP = "best device alone", "nn.DataParallel", "DDP"
 FIXED, SWAP, FUSED = "best fixed split", "one-line swap", "forward_backward"
-POOLED = "with pool_memory"
-CONTENDERS = ALONE, STOCK, DDP, FIXED, SWAP, FUSED, POOLED
+POOLED, TRIMMED = "with pool_memory", "with trim_padding"
+CONTENDERS = ALONE, STOCK, DDP, FIXED, SWAP, FUSED, POOLED, TRIMMED
 OK, OUT_OF_MEMORY, NOT_RUN = "ok", "out of memory", "not run"
 
 
