@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from balancedp.batch.rules import Count, Join, for_output
+from balancedp.batch.rules import Count, Join, for_output, output_name
 from balancedp.distributed.channel import Channel
 from balancedp.distributed.rank_report import RankReport
 from balancedp.probe.result import ProbeResult
@@ -42,6 +42,28 @@ def agree(
     if _may_couple_unseen(request, working):
         return Agreement(replace(own, gather="no rank has had two samples to probe with"), own)
     return None
+
+
+def check_windows(reports: Sequence[RankReport]) -> None:
+    """Whole batches show their own rules, so there are no probes to compare."""
+    working = {rank: report.piece.counted for rank, report in enumerate(reports) if report.size}
+    if not working:
+        raise ValueError(
+            "batches is empty on every rank. Pass at least one batch on one of them, or skip "
+            "this step on all."
+        )
+    first, expected = next(iter(working.items()))
+    for rank, counted in working.items():
+        for path in sorted(expected.keys() | counted.keys(), key=str):
+            one, other = (
+                c[path][0].value if path in c else "is absent" for c in (expected, counted)
+            )
+            if one != other:
+                raise ValueError(
+                    f"{output_name(path) if path else 'the loss'} {one} on rank {first}, but "
+                    f"{other} on rank {rank}, so they cannot be weighted as one. Return the same "
+                    "results on every rank, and pass loss_count or reduction."
+                )
 
 
 def _may_couple_unseen(request: Request, working: Sequence[RankReport]) -> bool:

@@ -2,15 +2,18 @@
 
 import itertools
 import weakref
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+from balancedp.distributed.by_length import Layout
 from balancedp.distributed.channel import Channel
 from balancedp.distributed.cursor import EpochCursor, GlobalBatch
 from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.shares import RankShares, Shares
+from balancedp.planning.lengths import Ints
 from balancedp.planning.plan import Sizes
 
 
@@ -47,13 +50,16 @@ class SamplerCoordinator:
         self.in_use = False
         self._offered: list[GlobalBatch] = []
 
-    def new_sampler(self, order: EpochOrder, channel: Channel) -> BalancedBatchSampler:
+    def new_sampler(
+        self, order: EpochOrder, channel: Channel, lengths: Ints | None = None
+    ) -> BalancedBatchSampler:
         values = asdict(order)
         values["len(dataset)"] = values.pop("dataset_length")
+        values["the checksum of lengths"] = None if lengths is None else zlib.crc32(lengths.data)
         fix = "Give batch_sampler the whole dataset and the same arguments on every rank."
         channel.check_alike("making a batch sampler", values, fix)
         self.in_use = True
-        sampler = BalancedBatchSampler(order, self.rank_shares)
+        sampler = BalancedBatchSampler(order, self.rank_shares, lengths)
         self._samplers[next(self._serials)] = sampler
         return sampler
 
@@ -62,8 +68,18 @@ class SamplerCoordinator:
         batch = self._in_hand()
         return batch.given(self.rank_shares.rank) if batch else 0
 
+    def cost(self) -> float | None:
+        """This is what the samples in hand cost, if their sampler has their lengths."""
+        batch = self._in_hand()
+        return batch.cost if batch else None
+
+    def received(self) -> list[GlobalBatch]:
+        """These are the batches that the loop has received since the previous call."""
+        return next((cursor.received() for cursor in self._cursors().values()), [])
+
     def pass_over(self) -> None:
         """This notes a call that the other ranks do not hear of."""
+        self.received()
         batch = self._in_hand()
         if batch is not None and batch.trained is None:
             batch.trained = False
@@ -91,7 +107,7 @@ class SamplerCoordinator:
         candidates = [batch.times(rows) for batch, rows in offered]
         return SamplerStatus(positions, self.rank_shares.proposal, candidates)
 
-    def agree(self, everyone: Sequence[SamplerStatus]) -> None:
+    def agree(self, everyone: Sequence[SamplerStatus], layout: Layout) -> None:
         """This takes on rank 0's shares, from the first batch that no rank has issued yet."""
         starts, together = {}, True
         for serial in sorted({serial for each in everyone for serial in each.positions}):
@@ -102,16 +118,21 @@ class SamplerCoordinator:
             else:  # a rank may be about to issue what another has issued already
                 together &= not issued
         shares = everyone[0].proposal
-        if shares is not None and together:
+        if (shares is not None or layout is not self.rank_shares.layout) and together:
+            shares = shares or self.rank_shares.shares
             self.rank_shares.shares, self.rank_shares.proposal = shares, None
+            self.rank_shares.layout = layout
             cursors = self._cursors()
             for serial, start in starts.items():
-                cursors[serial].change(start, shares)
+                cursors[serial].change(start, shares, layout)
 
-    def stand_ins(self, first: SamplerStatus, arrived: Sizes, training: bool) -> set[int]:
-        """These are the ranks whose samples only stand in. A batch is known by its sizes."""
+    def stand_ins(self, first: SamplerStatus, arrived: Sequence[Sizes], training: bool) -> set[int]:
+        """These are the ranks whose samples only stand in.
+
+        A batch is known by its sizes, of which `arrived` has one for each way of counting.
+        """
         for k, batch in enumerate(first.candidates):
-            if batch.explains(arrived):
+            if any(map(batch.explains, arrived)):
                 if not self.rank_shares.rank:
                     self._offered[k].trained = training
                 return {rank for rank, size in enumerate(batch.sizes) if not size}

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from balancedp.distributed.by_length import Layout, cost_of, deal
 from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.shares import RankShares, Shares
+from balancedp.planning.lengths import Ints
 from balancedp.planning.plan import Sizes
 
 _REMEMBERED = 256  # batches; no prefetcher runs further ahead
@@ -23,6 +25,7 @@ class GlobalBatch:
     stand_ins: int  # the samples that each rank with an empty shard was given instead
     usual: int  # the samples in any batch but the last
     trained: bool | None = None  # whether the call that took it had gradients; None before one
+    cost: float | None = None  # of this rank's samples, if their lengths are known
 
     @property
     def full(self) -> bool:
@@ -53,10 +56,18 @@ class EpochCursor:
     A DataLoader's workers take batches ahead of the loop: some at first, then one for each.
     """
 
-    def __init__(self, order: EpochOrder, rank_shares: RankShares, epoch: int, first: int) -> None:
+    def __init__(
+        self,
+        order: EpochOrder,
+        rank_shares: RankShares,
+        epoch: int,
+        first: int,
+        lengths: Ints | None = None,
+    ) -> None:
         self._order, self._rank_shares, self.epoch, self.first = order, rank_shares, epoch, first
         self._samples: Tensor | range = order.indices(epoch)
-        self._shares = deque([(0, rank_shares.shares)])  # each from a position on
+        self._lengths, self._called = lengths, first  # the position that the latest call reached
+        self._shares = deque([(0, rank_shares.shares, rank_shares.layout)])  # from a position on
         self._pulls = self._ahead = 0
         self.batches: deque[GlobalBatch] = deque(maxlen=_REMEMBERED)
         self.fingerprint = zlib.crc32(repr(self._take(0, 64)).encode())
@@ -92,8 +103,13 @@ class EpochCursor:
             if expected and arrived and arrived % expected == 0:
                 self.rows = arrived // expected
 
-    def change(self, position: int, shares: Shares) -> None:
-        self._shares.append((position, shares))
+    def received(self) -> list[GlobalBatch]:
+        """These are the batches that the loop has received since this was last called."""
+        since, self._called = self._called, self.reached
+        return [batch for batch in self.batches if since <= batch.start < self._called]
+
+    def change(self, position: int, shares: Shares, layout: Layout) -> None:
+        self._shares.append((position, shares, layout))
 
     def pull(self, *, loading: bool, ahead: bool) -> list[int] | None:
         """This returns this rank's next shard, or None after the last."""
@@ -106,15 +122,27 @@ class EpochCursor:
         while len(self._shares) > 1 and self._shares[1][0] <= start:
             self._shares.popleft()
         total = self.issued - start
-        sizes = rank_shares.sizes(self._shares[0][1], total)
+        sizes, shard, cost = self._divide(start, total)
         # A DataLoader cannot collate nothing. These samples get a coefficient of 0.
         stand_ins = rank_shares.granularity.least if loading and not all(sizes) else 0
         if stand_ins and total + stand_ins * sizes.count(0) == order.global_batch_size:
             stand_ins *= 2  # or it would look like a full batch
-        self.batches.append(GlobalBatch(start, sizes, stand_ins, order.global_batch_size))
-        if sizes[rank_shares.rank]:
-            return self._take(start + sum(sizes[: rank_shares.rank]), sizes[rank_shares.rank])
-        return (self._take(start, min(total, stand_ins)) * stand_ins)[:stand_ins]
+        self.batches.append(
+            GlobalBatch(start, sizes, stand_ins, order.global_batch_size, cost=cost)
+        )
+        return shard or (self._take(start, min(total, stand_ins)) * stand_ins)[:stand_ins]
+
+    def _divide(self, start: int, total: int) -> tuple[Sizes, list[int], float | None]:
+        """The results are all ranks' sizes, this rank's samples, and their cost."""
+        (_, shares, layout), rank = self._shares[0], self._rank_shares.rank
+        if self._lengths is not None:
+            samples = self._take(start, total)
+            lengths = self._lengths[samples]
+            if parts := deal(lengths, shares, layout, self._rank_shares.granularity):
+                shard = [samples[k] for k in parts[rank]]
+                return tuple(map(len, parts)), shard, cost_of(lengths[parts[rank]], layout)
+        sizes = self._rank_shares.sizes(shares, total)
+        return sizes, self._take(start + sum(sizes[:rank]), sizes[rank]), None
 
     def _position(self, batches: int) -> int:
         return min(self.first + batches * self._order.global_batch_size, self._order.end)

@@ -33,6 +33,7 @@ def as_one_piece(value: Any, pieces: Sequence[Piece], device: torch.device) -> P
         return pieces[0]
     whole = Piece(0, 0, sum(piece.size for piece in pieces), value)
     whole.external = any(piece.external for piece in pieces)
+    whole.counted = pieces[0].counted
     for path, reading in pieces[0].readings.items():
         columns = zip(*(piece.readings[path].denominators for piece in pieces), strict=True)
         sums = tuple(pooled(column, device) for column in columns)
@@ -40,6 +41,11 @@ def as_one_piece(value: Any, pieces: Sequence[Piece], device: torch.device) -> P
     for path in pieces[0].user_counts:
         whole.user_counts[path] = sum(piece.user_counts[path] for piece in pieces)
     return whole
+
+
+def no_pass(*_: object) -> Piece:
+    """This is the result of a window without batches."""
+    return Piece(0, 0, 0, None)
 
 
 def forward_once(spec: OutputSpec, request: Request, transaction: Transaction) -> Piece:

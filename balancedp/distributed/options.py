@@ -38,6 +38,7 @@ def check_alike(settings: Settings, channel: Channel) -> None:
         "shares": settings.shares,
         "multiple_of": settings.multiple_of,
         "reduction": settings.reduction,
+        "trim_padding": settings.padding_mask,
         "loss_fn": "given" if settings.loss_fn is not None else None,
         "loss_count": "given" if settings.loss_count is not None else None,
     }

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from balancedp.batch.rules import Join, Piece, Rule
 from balancedp.batch.tree import Path, walk
+from balancedp.distributed.by_length import Layout
 from balancedp.distributed.local import LocalResult
 from balancedp.planning.plan import Sizes
 from balancedp.request.request import Goal, OutputSpec, Request
@@ -26,6 +27,8 @@ class RankReport:
     doubt: str | None
     without_result: bool  # the module fails on this rank's empty batch
     probed: int  # the most units, of `multiple_of` samples, that a probe has had
+    counts: tuple[int, ...]  # of what the sampler may have given it, by each way of counting
+    layout: Layout | None
 
     @property
     def size(self) -> int:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from balancedp.batch.split import Batch
-from balancedp.batch.tree import map_tensors
+from balancedp.batch.tree import map_tensors, tensors_in
+from balancedp.batch.window import Arguments, Window
+from balancedp.distributed.cursor import GlobalBatch
 from balancedp.distributed.group_state import RankGroupState
 from balancedp.distributed.nodes import Factor, reweigh
 from balancedp.distributed.step import RankCall
@@ -55,11 +57,19 @@ class RankRuntime:
             crosses = tensor.requires_grad and not isinstance(tensor, nn.Parameter)
             return reweigh(tensor, inverse) if crosses else tensor
 
-        if torch.is_grad_enabled():
+        def crossing(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
             batch = Batch(args, kwargs, (), {})  # it passes over large shared arguments
-            args, kwargs = batch.arguments(map_tensors(batch.leaves, unweighed))
+            return batch.arguments(map_tensors(batch.leaves, unweighed))
+
+        received = self.group.coordinator.received()
+        many = len(args) == 1 and isinstance(args[0], Window)
+        if many:
+            real = self._without_stand_ins(args[0], received)
+            args = (Window(crossing(*each) for each in real),)
+        elif torch.is_grad_enabled():
+            args, kwargs = crossing(args, kwargs)
         with self.local.calling(module, args, kwargs, scale_loss) as context:
-            call = RankCall(context, self.group)
+            call = RankCall(context, self.group, many=many, in_step=len(received) == 1)
             result = call.run()
         inverse.value = 1 / (call.row_factor or 1.0)
         if call.request.caller.grad:
@@ -92,6 +102,20 @@ class RankRuntime:
             with call.transaction.enter(Phase.COMMIT):
                 call.transaction.commit()
         return result
+
+    def _without_stand_ins(self, window: Window, received: list[GlobalBatch]) -> list[Arguments]:
+        """A window may be made of a loader's latest batches, of which the last is a stand-in."""
+        rank, dim = self.group.channel.rank, self.local.settings.dim
+        if len(window) != len(received) or len(window) < 2:
+            return window
+
+        def stands_in(arguments: Arguments, batch: GlobalBatch) -> bool:
+            shapes = (each.shape for each in tensors_in(arguments) if each.dim() > max(dim, 0))
+            return not batch.sizes[rank] and next(shapes, {dim: 1})[dim] <= batch.stand_ins
+
+        return [
+            each for each, batch in zip(window, received, strict=True) if not stands_in(each, batch)
+        ]
 
     def _differentiate(self, call: RankCall, box: list[Tensor]) -> None:
         monitor = self.group.backward

@@ -12,6 +12,7 @@ from balancedp._torch_compat import loader_activity
 from balancedp.distributed.cursor import EpochCursor
 from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.shares import RankShares
+from balancedp.planning.lengths import Ints
 from balancedp.request.settings import integer
 
 _DEEPEST = 12  # frames between a DataLoader and its sampler
@@ -23,8 +24,10 @@ class BalancedBatchSampler(Sampler[list[int]]):
     `model.batch_sampler` makes one.
     """
 
-    def __init__(self, order: EpochOrder, rank_shares: RankShares) -> None:
-        self._order, self._rank_shares = order, rank_shares
+    def __init__(
+        self, order: EpochOrder, rank_shares: RankShares, lengths: Ints | None = None
+    ) -> None:
+        self._order, self._rank_shares, self._lengths = order, rank_shares, lengths
         self._epoch = self._resume_at = 0
         self._cursor: EpochCursor | None = None  # the latest to have begun
         self._in_epoch = False  # whether state_dict describes that pass, or the next
@@ -73,7 +76,9 @@ class BalancedBatchSampler(Sampler[list[int]]):
         self._in_epoch = False
 
     def _begin(self) -> EpochCursor:
-        self._cursor = EpochCursor(self._order, self._rank_shares, self._epoch, self._resume_at)
+        self._cursor = EpochCursor(
+            self._order, self._rank_shares, self._epoch, self._resume_at, self._lengths
+        )
         self._resume_at, self._in_epoch = 0, True
         return self._cursor
 

@@ -2,15 +2,20 @@
 
 import functools
 import operator
+import statistics
 import threading
+from collections import deque
 from collections.abc import Sequence
 
+from balancedp.distributed.by_length import Layout
 from balancedp.planning.balancer import Balancer
 from balancedp.planning.history import Timing
 from balancedp.planning.plan import Granularity, Sizes, proportional_split
 
 Shares = tuple[float, ...]
 RankTiming = tuple[int, float, float]  # one rank's step: samples, seconds, and the size of a sample
+_RECENT = 9  # steps
+_LEAST_MOVE = 0.02  # of a rank's share
 
 
 class RankShares:
@@ -20,11 +25,18 @@ class RankShares:
     """
 
     def __init__(
-        self, rank: int, ranks: int, shares: Shares | None, granularity: Granularity
+        self,
+        rank: int,
+        ranks: int,
+        shares: Shares | None,
+        granularity: Granularity,
+        layout: Layout = Layout.PADDED,
     ) -> None:
         self.rank, self.ranks, self.granularity = rank, ranks, granularity
         self.fixed = shares is not None
         self.shares: Shares = shares or (1.0,) * ranks
+        self.layout = layout
+        self._speeds = deque[list[float]](maxlen=_RECENT)  # each step's, as parts of their sum
         self.proposal: Shares | None = None  # rank 0's, for its next message
         self.lock = threading.RLock()  # no batch is issued while the ranks agree on a change
         self._balancer = Balancer([1.0] * ranks, keep_all=True) if rank == 0 else None
@@ -42,6 +54,18 @@ class RankShares:
         self._balancer.observe(Timing(sizes, seconds, (0.0,) * self.ranks, max(seconds), scale))
         typical = self._balancer.typical_total or total
         self.propose(self._balancer.sizes(typical, self.granularity, scale))
+
+    def observe_tokens(self, tokens: Sequence[float], seconds: Sequence[float]) -> None:
+        """This takes the place of `observe` where samples differ in cost, so no size repeats."""
+        if self.rank or self.fixed or min(*tokens, *seconds) <= 0:
+            return
+        speeds = list(map(operator.truediv, tokens, seconds))
+        total, own = sum(speeds), sum(self.shares)
+        self._speeds.append([speed / total for speed in speeds])
+        if len(self._speeds) >= 3:  # so that a slow first step is outvoted
+            usual = [statistics.median(each) for each in zip(*self._speeds, strict=True)]
+            moves = (abs(new * own / old - 1) for new, old in zip(usual, self.shares, strict=True))
+            self.propose(usual if max(moves) > _LEAST_MOVE else self.shares)
 
     def propose(self, shares: Sequence[float]) -> None:
         if self.rank == 0 and not self.fixed and all(shares):

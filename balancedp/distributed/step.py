@@ -11,12 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from balancedp.batch.rules import OutputMismatchError, find_loss
-from balancedp.batch.tree import tensors_in
+from balancedp.batch.rules import Count, Join, OutputMismatchError, find_loss
+from balancedp.batch.tree import Path, tensors_in
 from balancedp.distributed.accumulate import AccumulatingExecutor
-from balancedp.distributed.agreement import agree
+from balancedp.distributed.agreement import agree, check_windows
+from balancedp.distributed.arrival import Arrival
+from balancedp.distributed.by_length import Layout
 from balancedp.distributed.group_state import RankGroupState
-from balancedp.distributed.local import LocalResult, as_one_piece, forward_once
+from balancedp.distributed.local import LocalResult, as_one_piece, forward_once, no_pass
 from balancedp.distributed.rank_report import RankReport, scalars_of
 from balancedp.distributed.unprobed import UnprobedPass
 from balancedp.distributed.weighting import LossWeighting
@@ -33,18 +35,27 @@ from balancedp.scheduler.schedule import Schedule, Strategy, can_fuse
 from balancedp.scheduler.timing import StepTimer
 
 _MOST_ROUNDS = 12  # each settles an output, so this many means that something else is wrong
+_NO_WINDOWS = (
+    "forward_backward_many cannot run this module on ranks, since {why}. Call forward_backward "
+    "for each batch, equally often on every rank, and all but the last under no_sync."
+)
 
 
 class RankCall:
     """A rank call is one call on one rank. It leaves `transaction` for its owner to commit."""
 
-    def __init__(self, call: CallContext, group: RankGroupState) -> None:
+    def __init__(
+        self, call: CallContext, group: RankGroupState, *, many: bool, in_step: bool
+    ) -> None:
+        """With `many` it is forward_backward_many. `in_step`, it has the sampler's latest batch."""
         self.request, self._call, self._group = call.request, call, group
         self._retries = RetryLoop(call, on_rank=True)
-        self._unsized = call.request.batch.why_unsized() or call.request.batch.layout.packed
-        self._size = (
-            (group.coordinator.expected() or 1) if self._unsized else call.request.batch.size
-        )
+        self._many, expected = many, group.coordinator.expected()
+        self._arrival = (Arrival.of_window if many else Arrival.of_batch)(call.request, expected)
+        self._size, self._unsized = self._arrival.size, self._arrival.unsized
+        # A packed row does not show how many samples it has, so only its place can tell.
+        by_place = in_step and (many or self._size == 1)
+        self._counts = (*self._arrival.counts, expected if by_place else self._size)
         self._unprobed = group.unprobed or (self._unsized and "its batch could not be read")
         self._rounds, self._typical = 0, True
         self._seeds: list[Tensor] = []  # the gradient of this rank's own loss
@@ -61,6 +72,8 @@ class RankCall:
         with transaction:
             with transaction.enter(Phase.SPLIT):
                 schedule = call.scheduler.for_rank(self._why_one_pass)
+                if self._many and (why := self._why_unprobed()):
+                    raise ValueError(_NO_WINDOWS.format(why=why))
                 executor, unprobed = self._executor(schedule, transaction)
                 timer = StepTimer(request.settings.devices, (self._size,), request.sample_size)
             with group.computing(timer):
@@ -76,12 +89,19 @@ class RankCall:
             with transaction.enter(Phase.EXCHANGE):
                 give_warnings(call, record)
                 self._typical &= record.typical and not self._retries.shortages
-                local = LocalResult(piece, schedule.spec, record.schedule.plan.micro_batches[0])
+                spec = (
+                    replace(schedule.spec, rules=pieces[0].rules) if self._many else schedule.spec
+                )
+                local = LocalResult(piece, spec, record.schedule.plan.micro_batches[0])
                 if unprobed is not None:
                     local = LocalResult(piece, unprobed.spec, (self._size,), unprobed.doubt)
                 result = self._exchange(schedule, local, timer, transaction)
         if self._size and not self._why_unprobed():
             call.prober.keep()
+        if schedule.deal is not None and self._typical:
+            for each in (timer.forward, timer.backward):
+                each.busy[0] = each.whole  # a rank has one device
+            call.throughput.by_length.expect(schedule.dealt_as, schedule.deal, timer)
         self.transaction = transaction
         return result
 
@@ -123,6 +143,8 @@ class RankCall:
         call, spec = self._call, schedule.spec
         direct = partial(DirectExecutor, call, schedule, transaction)
         match schedule.strategy:
+            case Strategy.UNPROBED if self._many:
+                return direct(no_pass), None
             case Strategy.UNPROBED:
                 seen = call.prober.result
                 rules = seen.losses if self.request.goal is Goal.LOSS else seen.outputs
@@ -163,10 +185,10 @@ class RankCall:
         if request.scale_loss is not None and self._size and local.spec.loss_inside and not apart:
             find_loss(local.piece.value, "loss_fn")
         counted = settings.loss_fn is None and callable(settings.loss_count)
-        if counted and self._size and request.caller.grad:
+        if counted and self._size and request.caller.grad and not self._many:
             terms = request.user_count(request.batch.leaves, ()) or 0.0
-        if self._unsized and settings.loss_count is None and settings.reduction != "sum":
-            doubt = f"the number of samples is not known: {self._unsized} Or pass loss_count."
+        if settings.loss_count is None and settings.reduction != "sum":
+            doubt = self._why_uncounted(local, scalars) or doubt
         if self._group.channel.size > 1 and schedule.strategy is not Strategy.UNPROBED:
             self._caution()
         return RankReport(
@@ -181,7 +203,24 @@ class RankCall:
             doubt=doubt,
             without_result=not self._size and local.piece.value is None,
             probed=self._call.prober.result.units,
+            counts=self._counts,
+            layout=self._arrival.layout,
         )
+
+    def _why_uncounted(self, local: LocalResult, scalars: dict[Path, Tensor]) -> str | None:
+        """The number of samples does not matter to losses that show their own denominators."""
+        rules = [local.spec.rules[path] for path, leaf in scalars.items() if leaf.requires_grad]
+        by_samples = (r.join is Join.MEAN and r.count is Count.SAMPLES for r in rules)
+        if self._many or (rules and not any(by_samples)):
+            return None
+        if self._unsized:
+            return f"the number of samples is not known: {self._unsized} Or pass loss_count."
+        gathered = self.request.goal is Goal.LOSS and not local.spec.loss_inside
+        if self._arrival.layout is Layout.PACKED and self.request.caller.grad and not gathered:
+            return (
+                "its batch is one packed row, whose loss is not seen. Pass loss_fn or loss_count."
+            )
+        return None
 
     def _caution(self) -> None:
         """The global batch is in pieces even where this rank's is not."""
@@ -192,7 +231,13 @@ class RankCall:
             self._call.warn("rows", f"Each rank sees only its own samples, and {probed.equal}")
 
     def _agreed_reports(self, own: RankReport) -> list[RankReport]:
-        prober, reports = self._call.prober, self._group.exchange(self.request, own)
+        prober, reports = (
+            self._call.prober,
+            self._group.exchange(self.request, own, many=self._many),
+        )
+        if self._many:
+            check_windows(reports)
+            return reports
         agreement = agree(self.request, self._group.channel, reports, prober.result)
         if agreement is not None:
             self._unprobed = self._unprobed or agreement.unprobed
@@ -210,7 +255,7 @@ class RankCall:
     ) -> Any:
         request, group, value = self.request, self._group, local.piece.value
         if request.caller.grad:
-            group.expect_timing(timer if self._typical else None)
+            group.expect_timing(timer if self._typical else None, self._arrival.tokens)
         begin = partial(group.backward.begin, timer.backward.whole)
         inputs = [t for t in tensors_in(request.batch.leaves) if t.requires_grad]
         tie = partial(group.backward.tie, inputs, begin)
@@ -238,7 +283,7 @@ class RankCall:
             self._repeatable = schedule
 
     def _can_fuse(self, schedule: Schedule) -> bool:
-        probed = schedule.strategy is not Strategy.UNPROBED
+        probed = schedule.strategy is not Strategy.UNPROBED and not self._many
         return probed and can_fuse(self.request, schedule, self._call.effects)
 
     def _why_unprobed(self) -> str | None:

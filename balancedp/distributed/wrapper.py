@@ -1,16 +1,19 @@
 """This module defines the wrapper for one process on each device."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from balancedp._torch_compat import HookedDDP, never_compiled
+from balancedp._torch_compat import FORWARD_HOOKS, HookedDDP, never_compiled
+from balancedp.batch.window import Window, window_of
 from balancedp.distributed import options
 from balancedp.distributed.backward import BackwardMonitor
+from balancedp.distributed.by_length import Layout, check_lengths
 from balancedp.distributed.channel import channel_of
 from balancedp.distributed.coordinator import SamplerCoordinator
 from balancedp.distributed.group_state import RankGroupState
@@ -33,8 +36,8 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
     `batch_sampler` divides it so that the ranks finish together.
 
     It takes DDP's arguments, and these as `BalancedDataParallel` does: `loss_fn`, `reduction`,
-    `loss_count`, `batch_dims`, `shares`, `multiple_of`, `max_micro_batch` and `reserve_memory`.
-    A list has an entry for each rank. `pool_memory` must be False.
+    `loss_count`, `batch_dims`, `shares`, `multiple_of`, `max_micro_batch`, `reserve_memory` and
+    `trim_padding`. A list has an entry for each rank. `pool_memory` must be False.
     """
 
     _unprobed: str | None = None  # for a subclass whose module must not be probed
@@ -53,6 +56,7 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
         max_micro_batch: int | Sequence[int | None] | None = None,
         reserve_memory: int | Sequence[int | None] | None = None,
         pool_memory: bool = False,
+        trim_padding: bool | str = False,
         **kwargs: Any,
     ) -> None:
         options.refuse_pooling(pool_memory)
@@ -65,6 +69,7 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
             "multiple_of": multiple_of,
             "max_micro_batch": kept(max_micro_batch),
             "reserve_memory": kept(reserve_memory),
+            "trim_padding": trim_padding,
         }
         check_module(module)
         super().__init__(module, *args, **kwargs)
@@ -113,6 +118,41 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
             self._scale = None
         return self._running().backward(box)
 
+    @never_compiled
+    def forward_backward_many(
+        self,
+        batches: Iterable[Any],
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        loss_scale: float | Tensor = 1.0,
+    ) -> Any:
+        """This is `forward_backward` for one accumulation window, with one all-reduce.
+
+        Each rank passes its own batches, in any number. Each is a mapping of keywords, or a tuple
+        of arguments whose last is the target if there is a `loss_fn`. The loss is the mean over
+        all ranks' batches, weighted as in one batch.
+        """
+        runtime, own_forward = self._running(), BalancedDistributedDataParallel.forward
+        has_loss_fn = self._options["loss_fn"] is not None
+        try:
+            scale = loss_scaling(scaler, loss_scale)
+            window = _Sealed(window_of(batches, has_loss_fn=has_loss_fn, may_be_empty=True))
+        except Exception as error:
+            # The others broadcast buffers before they can hear of it.
+            scale, window = None, _Sealed(error)
+        if any(vars(self)[name] for name in FORWARD_HOOKS) or type(self).forward is not own_forward:
+            runtime.local.warn(
+                "window hooks",
+                "forward_backward_many does not run the wrapper's own hooks, or an override of "
+                "its forward. Move them to the module, or to loss_fn.",
+            )
+        self._scale = scale
+        try:
+            box = [own_forward(self, window)]
+        finally:
+            self._scale = None
+        return runtime.backward(box)
+
     def batch_sampler(
         self,
         dataset: Sized,
@@ -120,15 +160,18 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        lengths: Iterable[int] | None = None,
     ) -> BalancedBatchSampler:
         """The result is a DataLoader's `batch_sampler`.
 
-        Every rank calls this with the whole dataset.
+        Every rank calls this with the whole dataset. With `lengths`, one for each sample, the same
+        global batches are divided by what their samples cost.
         """
         group = self._running().group
         with group.channel.sharing_errors():
             order = EpochOrder.check(dataset, global_batch_size, shuffle, seed, drop_last)
-            return group.coordinator.new_sampler(order, group.channel)
+            known = None if lengths is None else check_lengths(lengths, order.dataset_length)
+            return group.coordinator.new_sampler(order, group.channel, known)
 
     @property
     def plan(self) -> Plan | None:
@@ -159,6 +202,8 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
 
     def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, nested: bool) -> Any:
         runtime = self._running()
+        if args and isinstance(args[0], _Sealed):
+            return runtime.run_together(self.module, (args[0].opened(),), {}, self._scale)
         if nested:
             return runtime.run_nested(self.module, args, kwargs)
         if self._is_local(kwargs):
@@ -178,10 +223,11 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
             everyones = options.check(self.module, self._options, channel.size)
             settings = options.narrowed(everyones, self, channel.rank)
             granularity = options.granularity_of(self.module, settings)
+            layout = Layout.PADDED if settings.padding_mask is None else Layout.TRIMMED
             group = RankGroupState(
                 channel,
                 SamplerCoordinator(
-                    RankShares(channel.rank, channel.size, everyones.shares, granularity)
+                    RankShares(channel.rank, channel.size, everyones.shares, granularity, layout)
                 ),
                 BackwardMonitor(self, channel, settings.loss_fn),
                 self._unprobed or options.why_unprobed(self, settings),
@@ -216,3 +262,19 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop("_runtime", None)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._options = {"trim_padding": False} | self._options  # the first release had none
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    """This carries a window past DDP, which would move all of its batches to the device at once."""
+
+    content: Window | Exception
+
+    def opened(self) -> Window:
+        if isinstance(self.content, Exception):
+            raise self.content
+        return self.content

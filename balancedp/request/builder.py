@@ -60,10 +60,13 @@ class RequestBuilder:
         snapshot = self._snapshot_of(module, settings.loss_fn if goal is Goal.LOSS else None)
         self._check_module(snapshot, runs_backward=scale_loss is not None)
         names, window = self._positional_names(module), list[WholeBatch]()
-        for own in args[0] if len(args) == 1 and isinstance(args[0], Window) else ():
+        is_window = len(args) == 1 and isinstance(args[0], Window)
+        for own in args[0] if is_window else ():
             window.append(WholeBatch.of(Batch(*own, names, settings.batch_dims), settings.dim))
         if window:
             batch = max(window, key=lambda each: each.tokens).batch
+        elif is_window:  # a rank may have no batches
+            batch = Batch((), {}, names, {})
         else:
             batch = Batch(args, kwargs, names, settings.batch_dims)
             batch.find_sample_keys(self._keys)
@@ -75,7 +78,7 @@ class RequestBuilder:
         with interruptible():  # its test of the copies may hang
             self._peers.prepare(used, self._warn)
         request = Request(settings, snapshot, batch, CallerState(used), goal, scale_loss)
-        if window or settings.padding_mask is not None:
+        if window or (settings.padding_mask is not None and not is_window):
             paddings = self._paddings(module, batch, window)
             request = replace(request, window=tuple(window), paddings=paddings)
         return request

@@ -72,6 +72,10 @@ class Scheduler:
 
     def for_rank(self, why_one_pass: Callable[[], str | None]) -> Schedule:
         """A rank always needs its results' rules, so it probes unless there is a reason not to."""
+        if self._request.window:
+            schedule = window_schedule(self._dealer(), self._effects)
+            self.latest = replace(schedule, spec=replace(schedule.spec, partial=True))
+            return self.latest
         if not why_one_pass():
             self._prober.current()
         if why := why_one_pass():  # the probe may have found one
