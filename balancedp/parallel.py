@@ -29,6 +29,7 @@ from balancedp.pooling.owners import spread
 from balancedp.request.indexing import IndexesModule
 from balancedp.request.scaling import loss_scaling
 from balancedp.request.settings import LossCount, Settings, check_module, kept
+from balancedp.request.stock_prepare import warn_if_prepared
 from balancedp.runtime.direct import call_unsplit
 from balancedp.runtime.runtime import Runtime
 
@@ -255,6 +256,7 @@ class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Gene
                 )
 
     def __getattr__(self, name: str) -> Any:
+        warn_if_prepared(self, name)
         if name in ("device_ids", "output_device", "src_device_obj") and "_options" in vars(self):
             settings = self._running().settings
             ids = [device if device == CPU else device.index for device in settings.devices]

@@ -47,6 +47,7 @@ class SamplerCoordinator:
         self.rank_shares = rank_shares
         self._samplers = weakref.WeakValueDictionary[int, BalancedBatchSampler]()
         self._serials = itertools.count()
+        self._followed: set[int] = set()  # the serials of other wrappers' samplers
         self.in_use = False
         self._offered: list[GlobalBatch] = []
 
@@ -62,6 +63,12 @@ class SamplerCoordinator:
         sampler = BalancedBatchSampler(order, self.rank_shares, lengths)
         self._samplers[next(self._serials)] = sampler
         return sampler
+
+    def follow(self, sampler: BalancedBatchSampler) -> None:
+        """This learns the stand-ins of another wrapper's sampler, and leaves its shares alone."""
+        serial = next(self._serials)
+        self._samplers[serial], self.in_use = sampler, True
+        self._followed.add(serial)
 
     def expected(self) -> int:
         """This counts the samples in this rank's batch in hand. It is 0 if there is none."""
@@ -124,7 +131,8 @@ class SamplerCoordinator:
             self.rank_shares.layout = layout
             cursors = self._cursors()
             for serial, start in starts.items():
-                cursors[serial].change(start, shares, layout)
+                if serial not in self._followed:
+                    cursors[serial].change(start, shares, layout)
 
     def stand_ins(self, first: SamplerStatus, arrived: Sequence[Sizes], training: bool) -> set[int]:
         """These are the ranks whose samples only stand in.

@@ -14,6 +14,7 @@ from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.shares import RankShares
 from balancedp.planning.lengths import Ints
 from balancedp.request.settings import integer
+from balancedp.request.stock_prepare import refuse_if_prepared
 
 _DEEPEST = 12  # frames between a DataLoader and its sampler
 
@@ -55,6 +56,7 @@ class BalancedBatchSampler(Sampler[list[int]]):
     @property
     def sampler(self) -> Self:
         """This is where Lightning looks for `set_epoch`."""
+        refuse_if_prepared()
         return self
 
     def set_epoch(self, epoch: int) -> None:

@@ -27,6 +27,7 @@ from balancedp.probe.monitor import refuse_in_probe
 from balancedp.request.indexing import IndexesModule
 from balancedp.request.scaling import ScaleLoss, loss_scaling
 from balancedp.request.settings import LossCount, check_module, kept
+from balancedp.request.stock_prepare import warn_if_prepared
 
 
 class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
@@ -244,6 +245,7 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
         try:
             return super().__getattr__(name)
         except AttributeError:
+            warn_if_prepared(self, name)
             if name not in vars(self).get("_options", ()):
                 raise
             return kept(self._options[name])

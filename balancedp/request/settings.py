@@ -37,11 +37,17 @@ class Settings:
     sync_batchnorm: bool
     pool_memory: bool = False
     padding_mask: str | None = None  # the name of the mask by which padding is trimmed
+    whole_scalars: bool = False  # for adapters: a module's scalar has no entry for each device
 
     @property
     def first_device(self) -> torch.device:
         """The first device is where the module's own tensors are, unless they are pooled."""
         return self.devices[0]
+
+    @property
+    def scalar_entries(self) -> int:
+        """A scalar that the module returns comes back with this many entries."""
+        return 1 if self.whole_scalars else len(self.devices)
 
     @property
     def repeatable(self) -> bool:
@@ -51,7 +57,7 @@ class Settings:
     @classmethod
     def check(cls, module: nn.Module, given: Mapping[str, Any], each: str = "device") -> Self:
         """Lists have an entry for `each` device or rank."""
-        devices, named = _devices(given["device_ids"])
+        devices, named = usable_devices(given["device_ids"])
         in_place = not devices
         devices = devices or [CPU]
         output = given["output_device"]
@@ -90,6 +96,7 @@ class Settings:
             # CPU workers have one memory between them.
             pool_memory=given.get("pool_memory", False) and set(devices) != {CPU},
             padding_mask=_padding_mask(given.get("trim_padding", False)),
+            whole_scalars=given.get("whole_scalars", False),
         )
 
 
@@ -107,7 +114,7 @@ def check_module(module: Any) -> None:
         )
 
 
-def _devices(device_ids: Any) -> tuple[list[torch.device], int | None]:
+def usable_devices(device_ids: Any) -> tuple[list[torch.device], int | None]:
     """This returns the usable devices, and how many were named."""
     if device_ids is None:
         return all_accelerators(), None

@@ -29,7 +29,7 @@ class AloneExecutor(DirectExecutor):
 
     def reduce(self, pieces: Sequence[Piece]) -> Any:
         request, value = self._request, super().reduce(pieces)
-        entries = len(request.settings.devices)
+        entries = request.settings.scalar_entries
         if request.scale_loss is not None:
             loss = differentiable_loss(value)
             self._transaction.on_rollback(_save_on_host(list(leaves_behind([loss]))))

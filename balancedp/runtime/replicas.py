@@ -158,7 +158,7 @@ class ReplicaSet:
     ) -> Any:
         """This takes the pieces' values, which `fetch` brings to the output device."""
         settings, schedule = self._request.settings, self._schedule
-        entries = len(settings.devices) if self._request.goal is Goal.OUTPUT else 1
+        entries = settings.scalar_entries if self._request.goal is Goal.OUTPUT else 1
         rules, ordered = schedule.spec.rules, pieces
         if self._request.window:
             rules, warnings = window_rules(schedule, pieces)
