@@ -27,7 +27,7 @@ from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
 from balancedp.pooling.owners import spread
 from balancedp.request.indexing import IndexesModule
-from balancedp.request.scaling import loss_scaling
+from balancedp.request.scaling import ScaleLoss, loss_scaling
 from balancedp.request.settings import LossCount, Settings, check_module, kept
 from balancedp.request.stock_prepare import warn_if_prepared
 from balancedp.runtime.direct import call_unsplit
@@ -129,7 +129,7 @@ class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Gene
         run_with_backward = vars(_thread).get("pending", {}).pop(id(self), None)
         if run_with_backward is not None:  # forward_backward has called this
             return run_with_backward(args, kwargs)
-        return self._running().run(self.module, args, kwargs)
+        return self._run(args, kwargs, None)
 
     @never_compiled
     def forward_backward(
@@ -148,7 +148,7 @@ class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Gene
         scale, results = loss_scaling(scaler, loss_scale), []
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            results.append(self._running().run(self.module, args, kwargs, scale))
+            results.append(self._run(args, kwargs, scale))
             return results[0]
 
         pending = vars(_thread).setdefault("pending", {})
@@ -196,7 +196,7 @@ class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Gene
                 "forward_backward_many does not run the wrapper's own hooks, or an override of "
                 "its forward. Move them to the module, or to loss_fn.",
             )
-        return runtime.run(self.module, (window,), {}, scale)
+        return self._run((window,), {}, scale)
 
     @never_compiled
     def verify(self, /, *args: Any, **kwargs: Any) -> Verdict:
@@ -226,6 +226,10 @@ class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Gene
         It never makes the host wait, so speeds come from the latest step that has finished.
         """
         return call_figures(self._running().settings, self._running().steps)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], scale: ScaleLoss | None) -> Any:
+        """Every kind of call passes through here, so an adapter can surround them all."""
+        return self._running().run(self.module, args, kwargs, scale)
 
     def _configure(self, **changes: Any) -> None:
         options = {**vars(self).get("_options", {}), **{k: kept(v) for k, v in changes.items()}}
