@@ -11,7 +11,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -123,6 +123,21 @@ def in_backward() -> bool:
 def backward_pass_id() -> int:
     """Each backward pass has its own id, also one inside another."""
     return torch._C._current_graph_task_id()
+
+
+def is_partial_backward() -> bool:
+    """This is true in `autograd.grad`, and in a `backward` that names its inputs."""
+    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+
+
+def will_reach(node: Any) -> bool:
+    """This is true if the running backward pass needs the gradient of the node's results."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined,no-any-return]
+
+
+def node_age(node: Any) -> int:
+    """A thread's later nodes have higher numbers."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -307,6 +322,63 @@ def in_compiled_function() -> bool:
     return frame is not None
 
 
+def compiler_around() -> Any | None:
+    """The result is the decorator of the innermost `torch.compile` that this thread is under."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    frame: FrameType | None = sys._getframe() if dynamo else None
+    while frame is not None and (caller := frame.f_back) is not None:
+        if frame.f_globals is vars(dynamo):
+            if frame.f_code.co_name == "compile_wrapper":
+                return frame.f_locals["self"]
+            is_ours = caller.f_globals is vars(torch._compile)  # from never_compiled
+            if frame.f_code.co_name == "_fn" and not is_ours:  # torch.compiler.disable
+                return None
+        frame = caller
+    return None
+
+
+def compiled_call(module: nn.Module, compiler: Any) -> Any:
+    """The result is what `module.compile()` would make."""
+    return compiler(module._call_impl)
+
+
+@contextlib.contextmanager
+def called_as(module: nn.Module, call: Any) -> Iterator[None]:
+    """In this context a `compiled_call` serves the module, unless that is compiled already."""
+    attributes = vars(module)
+    if attributes.get("_compiled_call_impl") or "dynamo_ctx" in attributes:
+        yield
+        return
+    attributes["_compiled_call_impl"] = call
+    try:
+        yield
+    finally:
+        del attributes["_compiled_call_impl"]
+
+
+def compiled_with_its_module(method: F) -> F:
+    """`torch.compile(module).method` then runs under that compiler, as a call of it would."""
+    return cast(F, _CompiledWithItsModule(method))
+
+
+class _CompiledWithItsModule:
+    """This descriptor sees whether it is read through the module that torch.compile returns."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    @torch._compile._disable_dynamo
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        if module is None:
+            return self._method
+        bound, frame = MethodType(self._method, module), sys._getframe().f_back
+        while frame is not None and frame.f_code.co_name in ("inner", "_fn"):
+            frame = frame.f_back
+        if frame is None or frame.f_code.co_qualname != "OptimizedModule.__getattr__":
+            return bound
+        return frame.f_locals["self"].dynamo_ctx(bound)
+
+
 def never_compiled(function: F) -> F:
     """This does what `torch.compiler.disable` does, without importing the compiler at once."""
     return cast(F, torch._compile._disable_dynamo(function))
@@ -443,7 +515,29 @@ def timeout_of(group: Any, device: torch.device) -> timedelta:
     return timeout
 
 
+def gloo_group(
+    store: Any, rank: int, size: int, timeout: timedelta, address: Mapping[str, str]
+) -> Any:
+    """It listens at `address`, which has a "hostname" or an "interface", or else at the default."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    if not address:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(**address)], timeout
+    return gloo(store, rank, size, options)
+
+
 # DataLoader
+
+
+def put_loader_in_order(frames: Iterator[FrameType]) -> bool:
+    """The DataLoader that is asking will keep its batches in order. True means that it did not."""
+    for frame in frames:
+        if frame.f_code is _BaseDataLoaderIter._next_index.__code__:
+            loader = frame.f_locals["self"]
+            was_in_order, loader._in_order = getattr(loader, "_in_order", True), True
+            return not was_in_order
+    return False
 
 
 def loader_activity(frames: Iterator[FrameType]) -> tuple[bool, bool]:

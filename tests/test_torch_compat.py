@@ -30,6 +30,7 @@ TIMEOUT = datetime.timedelta(seconds=77)
 OTHERS = {"_make", "_fields", "_replace", "_exit", "_id", "_n_gpu", "_accelerator_connector"}
 OTHERS |= {"_redirection_through_forward", "_ddp_kwargs", "_profiled_", "_hf_hook"}
 OTHERS |= {"_forward_before_redirection", "_full_eval", "_keep_in_fp32_modules", "_MAPPING_NAMES"}
+OTHERS |= {"_dataloaders", "_schedulers", "_non_blocking", "_is_accelerate_prepared"}
 SUFFIXES = {"_like", "_orig", "_v"}  # of operations, and of parameters that torch documents
 
 
@@ -568,6 +569,69 @@ def test_a_compiled_function_is_seen_while_it_runs_eagerly():
     with torch.compiler.set_stance("force_eager"):
         assert torch.compile(lambda: compat.in_compiled_function())()
     assert not compat.in_compiled_function()
+
+
+def test_a_pass_that_names_its_inputs_is_told_from_a_whole_one():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    first = leaf * 2
+    second = first * 3
+    last = second * 4
+    assert compat.node_age(first.grad_fn) < compat.node_age(second.grad_fn)
+    nodes = first.grad_fn, second.grad_fn
+    last.register_hook(
+        lambda _: seen.append([compat.is_partial_backward(), *map(compat.will_reach, nodes)])
+    )
+    torch.autograd.grad(last, second, retain_graph=True)
+    last.backward()
+    assert seen == [[True, False, True], [False, True, True]]
+
+
+def test_the_compiler_around_a_call_can_be_applied_to_a_module():
+    graphs = []
+
+    class Outer(nn.Module):
+        @compat.compiled_with_its_module
+        @compat.never_compiled
+        def compiler(self):
+            return compat.compiler_around()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    class Inner(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    outer, inner = Outer(), Inner()
+    assert outer.compiler() is None
+    assert (
+        torch.compile(lambda: torch.compiler.disable(outer.compiler)(), backend="eager")() is None
+    )
+    compiler = torch.compile(outer, backend=backend).compiler()
+    inner(torch.ones(1))
+    assert not graphs
+    with compat.called_as(inner, compat.compiled_call(inner, compiler)):
+        inner(torch.ones(1))
+    assert len(graphs) == 1 and vars(inner).keys() == vars(Inner()).keys()
+
+
+@pytest.mark.parametrize("address", [{}, {"hostname": "127.0.0.1"}, {"interface": "lo"}])
+def test_a_gloo_group_takes_an_address(address):
+    group = compat.gloo_group(dist.HashStore(), 0, 1, datetime.timedelta(seconds=7), address)
+    assert group.options._timeout.seconds == 7 and len(group.options._devices) == 1
+
+
+def test_a_sampler_can_put_its_loader_in_order():
+    def batches():
+        while True:
+            stack = traceback.walk_stack(inspect.currentframe())
+            changed.append(compat.put_loader_in_order(frame for frame, _ in stack))
+            yield [0]
+
+    changed = []
+    loading = iter(DataLoader([1], batch_sampler=batches(), num_workers=1, in_order=False))
+    assert changed == [True, False] and loading._in_order
 
 
 def test_the_innermost_function_mode():

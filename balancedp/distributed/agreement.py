@@ -21,7 +21,12 @@ class Agreement:
 
 
 def agree(
-    request: Request, channel: Channel, reports: Sequence[RankReport], own: ProbeResult
+    request: Request,
+    channel: Channel,
+    reports: Sequence[RankReport],
+    own: ProbeResult,
+    *,
+    as_ddp: bool,
 ) -> Agreement | None:
     """The result is None if the ranks agree already. Every rank comes to the same answer."""
     working = [report for report in reports if report.size]
@@ -39,7 +44,7 @@ def agree(
         merged = functools.reduce(ProbeResult.with_those_of, (probed for _, probed in ranked))
         merged = replace(merged, calls=own.calls, probes=own.probes)
         return Agreement(merged, merged)
-    if _may_couple_unseen(request, working):
+    if not as_ddp and _may_couple_unseen(request, working):
         return Agreement(replace(own, gather="no rank has had two samples to probe with"), own)
     return None
 

@@ -21,7 +21,8 @@ from balancedp._torch_compat import (
     reset_reducer,
 )
 from balancedp.comm.copies import send
-from balancedp.distributed.channel import Channel
+from balancedp.distributed.channel import Channel, OutOfStepError
+from balancedp.distributed.clock import BackwardClock
 from balancedp.distributed.nodes import tie
 from balancedp.hardware.timer import Timer
 
@@ -44,14 +45,14 @@ class BackwardMonitor:
         others = loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ()
         self._of_loss = [p for p in others if id(p) not in own]
         self._all: list[Tensor] = [*self._reduced, *delayed_params(ddp), *self._of_loss]
-        self.delivered: set[int] = set()  # ids of the parameters that backward has reached
+        self._clock = BackwardClock(len(self._reduced) + len(self._of_loss))
+        self.delivered = self._clock.delivered
         self._used: set[int] = set()  # in any step
         with torch.inference_mode(False):  # a copy of the wrapper comes here in its first call
             self._nodes = {id(p): get_gradient_edge(p).node for p in self._all if p.requires_grad}
         for key, node in self._nodes.items():
-            handle = node.register_hook(partial(_note, self.delivered, key))
+            handle = node.register_hook(partial(self._clock.note, key))
             weakref.finalize(self, handle.remove)
-        self._timers: list[Timer] = []
         self._syncing = self._by_user = False
         self.running = False  # a backward pass has begun, and has not computed everything
         self.computed = False  # what is left of it is the wait for the others
@@ -76,9 +77,7 @@ class BackwardMonitor:
         if not self.running:
             self.running = True
             after_backward(self._computed)  # before DDP queues its wait for the others
-        if timer not in self._timers:
-            self._timers.append(timer)
-            timer.start()
+        self._clock.start(timer)
 
     def tie(self, inputs: Sequence[Tensor], begin: Callable[[], None], shown: Tensor) -> Tensor:
         static = self._ddp.static_graph and self._used
@@ -94,9 +93,15 @@ class BackwardMonitor:
                 self.abandon(RuntimeError("its backward pass raised an error"))
             elif self.delivered:
                 self.conclude()
-        self.running, self._timers = False, []
+        self._halt()
 
-    def conclude(self) -> None:
+    def release_others(self, error: OutOfStepError) -> None:
+        """If this rank has skipped a backward pass, the others still wait for its gradients."""
+        if _FINISHING in error.topics and self._by_user and self._syncing:
+            self._send_zeros()
+            self._clear(error)
+
+    def conclude(self, *, alone: bool = False) -> None:
         """This follows a backward pass that succeeded here. It raises if any rank's failed."""
         self._by_user = False  # as in DDP, a further backward pass concerns this rank alone
         self._channel.unfinished.discard(self)
@@ -110,7 +115,10 @@ class BackwardMonitor:
             self.abandon(error)
             raise error
         self._used |= self.delivered
+        self._clock.expected = len(self._used)
         self.delivered.clear()
+        if alone:
+            return
         try:
             everyone = self._channel.exchange(_FINISHING, self._used_by_loss())
         except Exception as error:
@@ -124,25 +132,31 @@ class BackwardMonitor:
                 parameter.grad = grad.to_dense().div_(self._channel.size)
                 self._in_place(parameter.grad, dist.all_reduce)
 
-    def abandon(self, error: Exception) -> None:
+    def abandon(self, error: BaseException) -> None:
         """This takes part in the all-reduces that are left, and then makes every rank raise."""
+        self._send_zeros()
+        self._clear(error)
+        self._channel.fail(error)
+
+    def recovered(self) -> None:
+        """The first backward pass raised, and a second has completed it."""
+        self._halt()
+
+    def _halt(self) -> None:
+        self.running = False
+        self._clock.discard()
+
+    def _send_zeros(self) -> None:
         self._by_user = False
         waiting = [p for p in self._all if p.requires_grad and id(p) not in self.delivered]
         for parameter in waiting if self._syncing else ():
             # DDP objects to those that it has already found to be unused.
             with contextlib.suppress(RuntimeError), torch.enable_grad():
                 tie(parameter.new_zeros(()), [parameter], self._zero).backward()
-        self._clear(error)
-        self._channel.fail(error)
-
-    def recovered(self) -> None:
-        """The first backward pass raised, and a second has completed it."""
-        self.running, self._timers = False, []
 
     def _computed(self) -> None:
         self.running, self.computed = False, True
-        while self._timers:
-            self._timers.pop().stop()
+        self._clock.stop()
         if not (self._syncing and self.delivered) or self._missing():
             return
         if self._by_user:
@@ -163,10 +177,10 @@ class BackwardMonitor:
             return set()
         return set(map(id, self._reduced)) - self.delivered
 
-    def _clear(self, error: Exception) -> None:
+    def _clear(self, error: BaseException) -> None:
         error.add_note(_CLEARED)
         self._channel.unfinished.discard(self)
-        self.running, self._timers = False, []
+        self._halt()
         self.delivered.clear()
         for parameter in self._all:
             parameter.grad = None
@@ -186,7 +200,3 @@ class BackwardMonitor:
         with self._channel.collective():
             collective(staged, group=self._ddp.process_group)
         tensor.copy_(staged)
-
-
-def _note(delivered: set[int], key: int, *_: Any) -> None:
-    delivered.add(key)

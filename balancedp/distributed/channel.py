@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -12,12 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from balancedp._torch_compat import timeout_of
+from balancedp._torch_compat import gloo_group, timeout_of
+from balancedp.distributed.address import gloo_address, master_of
 from balancedp.hardware.memory import is_out_of_memory
 
 T = TypeVar("T")
 _FIRST_ROUND = 2048  # bytes from each rank; a longer message takes a second round
 _HEADER = 8
+_GRACE = 5.0  # seconds for which a rank that has failed waits to tell the others
 _TOO_LATE = (
     "this rank failed after it had told the others that its backward pass was complete, so their "
     "weights may no longer be the same as its own. Restart from a checkpoint."
@@ -32,6 +35,12 @@ def channel_of(group: dist.ProcessGroup, device: torch.device) -> "Channel":
     return _channels[group]
 
 
+class OutOfStepError(RuntimeError):
+    """This error says that the ranks are doing different things, which `topics` name."""
+
+    topics: frozenset[str] = frozenset()
+
+
 class Channel:
     """A channel gathers a small Python object from every rank, or the news that one has failed."""
 
@@ -40,11 +49,29 @@ class Channel:
         self._timeout = timeout_of(group, device)
         # Not by new_group, which ranks outside `group` would have to call too.
         store = dist.PrefixStore("balancedp/", group.get_group_store())  # type: ignore[attr-defined]
-        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+        address = gloo_address(store, self.rank, self.size, master_of(store))
+        # NCCL's watchdog ends the process at its timeout, so an error must come before that.
+        self._timeout *= 0.9 if device.type == "cuda" and "nccl" in dist.get_backend(group) else 1
+        self._gloo = gloo_group(store, self.rank, self.size, self._timeout, address)
+        self._group = weakref.ref(group)
+        self._telling: threading.Thread | None = None  # the others, of this rank's failure
         self._lost: str | None = None
         self._owed = False
         self._posted: tuple[bytes, _Round] | None = None
         self.unfinished = weakref.WeakSet[object]()  # whoever may exchange after the next backward
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """This group carries the gradients."""
+        return self._group()
+
+    def settle(self) -> None:
+        """This waits until the others have heard of a failure, so that no call pairs with it."""
+        if self._telling is not None:
+            self._telling.join()
+            self._telling = None
+        if self._lost is not None:
+            raise RuntimeError(self._lost)
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -52,7 +79,7 @@ class Channel:
         outer, self._owed = self._owed, True
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             if self._owed:
                 self.fail(error)
             raise
@@ -65,7 +92,7 @@ class Channel:
 
     def post(self, topic: str, message: Any) -> None:
         """This begins the `exchange` that must come next, so it travels during another wait."""
-        if self._posted is None and self._lost is None:
+        if self._posted is None and self._lost is None and self._telling is None:
             data = _encode((topic, None, message))
             self._posted = data, _Round(self._gloo, data[:_FIRST_ROUND], _FIRST_ROUND)
 
@@ -75,7 +102,12 @@ class Channel:
         It raises if a rank has failed, is gone, or is doing something else. `topic` completes the
         sentence "This rank is ...".
         """
-        envelopes = self._gather((topic, None, message))
+        data = _encode((topic, None, message))
+        if self._posted is not None and self._posted[0] != data:
+            self._lost = self._lost or _TOO_LATE
+        self.settle()
+        self._owed = False
+        envelopes = self._gather(data)
         for rank, (_, failure, _) in enumerate(envelopes):
             if failure is not None:
                 memory, text = failure
@@ -83,11 +115,13 @@ class Channel:
                 raise kind(f"rank {rank} failed, so every rank gives up this step. {text}")
         for rank, (other, _, _) in enumerate(envelopes):
             if other != envelopes[0][0]:
-                raise RuntimeError(
+                error = OutOfStepError(
                     f"the ranks are out of step: rank 0 is {envelopes[0][0]}, while rank {rank} is "
                     f"{other}. Every rank must make the same calls in the same order. For a call "
                     "on one rank alone, use model.module."
                 )
+                error.topics = frozenset(each[0] for each in envelopes)
+                raise error
         return [each for _, _, each in envelopes]
 
     def check_alike(self, topic: str, values: Mapping[str, Any], fix: str) -> None:
@@ -100,13 +134,32 @@ class Channel:
                         f"on rank {rank}. {fix}"
                     )
 
-    def fail(self, error: Exception) -> None:
-        """This takes the place of an `exchange`, which then raises on the other ranks."""
+    def fail(self, error: BaseException) -> None:
+        """This takes the place of an `exchange`, which then raises on the other ranks.
+
+        They may be in a collective of their own and never come, so the wait is short.
+        """
         if self._posted is not None:
             self._lost = _TOO_LATE
-        if self._lost is None:
-            text = f"{type(error).__name__}: {str(error)[:1500]}"
-            self._gather(("", (is_out_of_memory(error), text), None))
+        if self._lost is not None:
+            return
+        text = f"{type(error).__name__}: {str(error)[:1500]}"
+        data, earlier = _encode(("", (is_out_of_memory(error), text), None)), self._telling
+
+        def tell() -> None:
+            if earlier is not None:
+                earlier.join()
+            with contextlib.suppress(RuntimeError):  # the next call reports a lost rank
+                self._gather(data)
+
+        self._owed, self._telling = False, threading.Thread(target=tell, daemon=True)
+        self._telling.start()
+        self._telling.join(min(_GRACE, self._timeout.total_seconds() / 4))
+        if self._telling.is_alive():
+            error.add_note(
+                "The other ranks have not heard of this yet. If they wait for this one in a "
+                "collective of the module's or the script's own, end the job."
+            )
 
     @contextlib.contextmanager
     def collective(self) -> Iterator[None]:
@@ -124,13 +177,8 @@ class Channel:
             )
             raise RuntimeError(self._lost) from error
 
-    def _gather(self, envelope: Any) -> list[Any]:
-        data, posted, self._posted = _encode(envelope), self._posted, None
-        if posted is not None and posted[0] != data:
-            self._lost = self._lost or _TOO_LATE
-        if self._lost is not None:
-            raise RuntimeError(self._lost)
-        self._owed = False
+    def _gather(self, data: bytes) -> list[Any]:
+        posted, self._posted = self._posted, None
         with self.collective():
             first = posted[1] if posted else _Round(self._gloo, data[:_FIRST_ROUND], _FIRST_ROUND)
             rows = first.wait()

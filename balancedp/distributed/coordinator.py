@@ -71,14 +71,20 @@ class SamplerCoordinator:
         self._followed.add(serial)
 
     def expected(self) -> int:
-        """This counts the samples in this rank's batch in hand. It is 0 if there is none."""
-        batch = self._in_hand()
+        """This counts this rank's samples in the call's batch. It is 0 if there is none."""
+        batch = self._called()
         return batch.given(self.rank_shares.rank) if batch else 0
 
     def cost(self) -> float | None:
         """This is what the samples in hand cost, if their sampler has their lengths."""
-        batch = self._in_hand()
+        batch = self._called()
         return batch.cost if batch else None
+
+    def stands_in(self, arrived: int) -> bool:
+        """This answers without the other ranks, by the batch's place."""
+        batch = self._called()
+        idle = batch is not None and not batch.sizes[self.rank_shares.rank]
+        return idle and 0 < arrived <= self.expected() * next(iter(self._cursors().values())).rows
 
     def received(self) -> list[GlobalBatch]:
         """These are the batches that the loop has received since the previous call."""
@@ -150,6 +156,9 @@ class SamplerCoordinator:
         """The most recently used cursor comes first."""
         found = [(serial, each._cursor) for serial, each in self._samplers.items() if each._cursor]
         return dict(sorted(found, key=lambda pair: -pair[1].pulled_at))
+
+    def _called(self) -> GlobalBatch | None:
+        return next((cursor.called for cursor in self._cursors().values()), None)
 
     def _in_hand(self) -> GlobalBatch | None:
         return next((cursor.current for cursor in self._cursors().values()), None)

@@ -73,6 +73,8 @@ class EpochCursor:
         self.fingerprint = zlib.crc32(repr(self._take(0, 64)).encode())
         self.pulled_at = 0.0
         self.abandoned = False
+        self.called: GlobalBatch | None = None  # the batch of the latest call, by its place
+        self._waiting: deque[GlobalBatch] | None = None
         self.rows = 1  # that arrive for each index, as with two crops of each image
 
     @property
@@ -104,9 +106,15 @@ class EpochCursor:
                 self.rows = arrived // expected
 
     def received(self) -> list[GlobalBatch]:
-        """These are the batches that the loop has received since this was last called."""
+        """Each call asks for the batches that the loop has received since the previous one."""
         since, self._called = self._called, self.reached
-        return [batch for batch in self.batches if since <= batch.start < self._called]
+        new = [batch for batch in self.batches if since <= batch.start < self._called]
+        if self._waiting is None and new:  # a prefetcher is ahead from the first call on
+            self._waiting = deque(maxlen=len(new))
+        if self._waiting is not None:
+            self._waiting.extend(new)
+            self.called = self._waiting.popleft() if self._waiting else self.current
+        return new
 
     def change(self, position: int, shares: Shares, layout: Layout) -> None:
         self._shares.append((position, shares, layout))

@@ -1,8 +1,11 @@
 """This module keeps what one wrapper knows of all ranks, from call to call."""
 
 import contextlib
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import torch
 
 from balancedp.distributed.backward import BackwardMonitor
 from balancedp.distributed.by_length import Layout
@@ -16,6 +19,8 @@ from balancedp.request.request import Goal, Request
 from balancedp.request.warn import Warn
 from balancedp.scheduler.timing import StepTimer
 
+_MOST_CALLS = 1024  # between two exchanges, whose times are added up
+
 
 @dataclass
 class RankGroupState:
@@ -26,12 +31,15 @@ class RankGroupState:
     backward: BackwardMonitor
     unprobed: str | None  # why the module can never be probed
     synchronised: bool  # it has SyncBatchNorm
+    as_ddp: bool  # the script weights the ranks itself
     plan: Plan | None = None
     timings: Sequence[RankTiming] = ()  # of the last step in which every rank was timed
     doubt: str | None = None
     _clock: Timer | None = None  # of the forward pass that is running
-    _timer: StepTimer | None = None
-    _tokens: float | None = None  # of that timer's step, if its samples differed in cost
+    # Each call since the last exchange has a timer, and its tokens if samples differ in cost.
+    _timers: deque[tuple[StepTimer | None, float]] = field(
+        default_factory=lambda: deque(maxlen=_MOST_CALLS)
+    )
     _layout: Layout | None = None  # the latest that any rank has shown
     _first: SamplerStatus | None = None  # rank 0's
 
@@ -56,12 +64,16 @@ class RankGroupState:
             clock.start()
         self._clock = clock
 
+    def waits_for_others(self, *, many: bool) -> bool:
+        """A mean's coefficient needs every rank's count, even under no_sync. DDP's needs none."""
+        return not self.as_ddp or self.backward.will_sync or many or not torch.is_grad_enabled()
+
     def exchange(self, request: Request, report: RankReport, *, many: bool) -> list[RankReport]:
         """This exchange follows a forward pass, and also carries timings and the next shares."""
-        timing, rank_shares = self._last_timing(), self.coordinator.rank_shares
+        (timing, work), rank_shares = self._last_timing(), self.coordinator.rank_shares
         with rank_shares.lock:
             status = self.coordinator.status(0 if many else report.size, request.caller.grad)
-            own, topic = (report, timing, self._tokens, status), self._topic(request, many)
+            own, topic = (report, timing, work, status), self._topic(request, many)
             reports, timings, tokens, statuses = zip(
                 *self.channel.exchange(topic, own), strict=True
             )
@@ -90,7 +102,7 @@ class RankGroupState:
         """The next exchange carries this step's time. None stands for an untypical step."""
         uneven = self._layout in (Layout.TRIMMED, Layout.PACKED)
         # The sampler's own measure is the one in which its shares are to come out even.
-        self._timer, self._tokens = timer, self.coordinator.cost() or (tokens if uneven else None)
+        self._timers.append((timer, self.coordinator.cost() or tokens * uneven))
 
     def record(
         self,
@@ -102,19 +114,20 @@ class RankGroupState:
         passes = (each.passes if rank in counting else () for rank, each in enumerate(reports))
         self.plan, self.doubt = Plan(tuple(passes)), doubt
         if len(counting) < len(reports):
-            self._timer = None
+            self._timers.clear()
         if doubt is not None and len(reports) > 1:
             self.coordinator.rank_shares.propose([1.0] * len(reports))
             warn("doubt", f"Each rank counts by its samples and is not rebalanced, because {doubt}")
 
-    def _last_timing(self) -> RankTiming | None:
+    def _last_timing(self) -> tuple[RankTiming | None, float]:
         """It waits for the device, so that no rank's timing depends on luck."""
-        timer = self._timer
-        if timer is None or not timer.backward.complete:
-            return None
-        self._timer = None
-        timing = timer.timing()
-        return timing.sizes[0], timing.whole, timing.scale
+        calls = [(t, tokens) for t, tokens in self._timers if t and t.backward.complete]
+        self._timers.clear()
+        if not calls:
+            return None, 0.0
+        timings = [timer.timing() for timer, _ in calls]
+        size, seconds = sum(t.sizes[0] for t in timings), sum(t.whole for t in timings)
+        return (size, seconds, timings[-1].scale), sum(tokens for _, tokens in calls)
 
     def _topic(self, request: Request, many: bool) -> str:
         what = f"forward_backward{'_many' * many}" if request.scale_loss else "a call"

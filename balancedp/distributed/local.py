@@ -8,12 +8,13 @@ import torch
 
 from balancedp._torch_compat import version_of
 from balancedp.batch.denominators import pooled
-from balancedp.batch.rules import Piece
+from balancedp.batch.rules import Join, Piece, Rule
 from balancedp.batch.split import Leaves
-from balancedp.batch.tree import map_tensors, tensors_in
+from balancedp.batch.tree import map_tensors, tensors_in, walk
 from balancedp.planning.plan import Sizes
 from balancedp.replica.compiling import stance
 from balancedp.request.request import OutputSpec, Request
+from balancedp.runtime.gathered_loss import gathered_loss
 from balancedp.runtime.transaction import Transaction
 
 
@@ -41,6 +42,20 @@ def as_one_piece(value: Any, pieces: Sequence[Piece], device: torch.device) -> P
     for path in pieces[0].user_counts:
         whole.user_counts[path] = sum(piece.user_counts[path] for piece in pieces)
     return whole
+
+
+def with_own_loss(request: Request, local: LocalResult, transaction: Transaction) -> LocalResult:
+    """As under DDP, a loss that couples samples sees only this rank's."""
+    _, kwargs = request.batch.arguments(request.batch.leaves)
+    target = [kwargs["target"]] if "target" in kwargs else []
+    if local.piece.value is None:
+        return local
+    value = gathered_loss(request, transaction, local.piece.value, target)
+    leaves = walk(value, result=True)
+    rules = {
+        p: Rule(Join.MEAN) for p, v in leaves if isinstance(v, torch.Tensor) and v.numel() == 1
+    }
+    return replace(local, piece=Piece(0, 0, local.piece.size, value), spec=OutputSpec(rules, True))
 
 
 def no_pass(*_: object) -> Piece:

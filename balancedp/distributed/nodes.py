@@ -33,11 +33,14 @@ class _Reweigh(torch.autograd.Function):
     def forward(
         ctx: Any, source: Tensor, shown: list[Tensor], factor: Factor, begin: Any
     ) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.factor, ctx.begin = factor, begin
         return shown[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
         if ctx.begin is not None:
             ctx.begin()
         factor = ctx.factor.value

@@ -16,7 +16,12 @@ from balancedp.request.settings import Settings
 def check(module: nn.Module, options: Mapping[str, Any], ranks: int) -> Settings:
     """Lists keep an entry for each rank."""
     fixed = {"device_ids": ["cpu"] * ranks, "output_device": None, "sync_batchnorm": False}
-    return Settings.check(module, {"dim": 0, **options, **fixed}, each="rank")
+    own = {"reduction": "auto"} if is_as_ddp(options) else {}  # for a rank's own micro-batches
+    return Settings.check(module, {"dim": 0, **options, **own, **fixed}, each="rank")
+
+
+def is_as_ddp(options: Mapping[str, Any]) -> bool:
+    return isinstance(options["reduction"], str) and options["reduction"] == "ddp"
 
 
 def narrowed(everyones: Settings, ddp: DistributedDataParallel, rank: int) -> Settings:
@@ -33,11 +38,11 @@ def narrowed(everyones: Settings, ddp: DistributedDataParallel, rank: int) -> Se
     )
 
 
-def check_alike(settings: Settings, channel: Channel) -> None:
+def check_alike(settings: Settings, channel: Channel, *, as_ddp: bool) -> None:
     own = {
         "shares": settings.shares,
         "multiple_of": settings.multiple_of,
-        "reduction": settings.reduction,
+        "reduction": "ddp" if as_ddp else settings.reduction,
         "trim_padding": settings.padding_mask,
         "loss_fn": "given" if settings.loss_fn is not None else None,
         "loss_count": "given" if settings.loss_count is not None else None,

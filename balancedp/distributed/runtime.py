@@ -1,10 +1,12 @@
 """This module puts a runtime for one device together with the state of the ranks."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from balancedp._torch_compat import called_as, compiled_call, compiler_around
 from balancedp.batch.split import Batch
 from balancedp.batch.tree import map_tensors, tensors_in
 from balancedp.batch.window import Arguments, Window
@@ -29,6 +31,15 @@ class RankRuntime:
     def __init__(self, settings: Settings, group: RankGroupState) -> None:
         self.local, self.group = Runtime(settings), group
         self._open: RankCall | None = None  # the call whose backward is ours to run
+        self._compiled: tuple[Any, ...] = (None, None, None)  # a compiler, a module, and its call
+
+    def compiling(self, module: nn.Module) -> AbstractContextManager[None]:
+        """`torch.compile` around the wrapper cannot follow it, and applies to `module` instead."""
+        if (compiler := compiler_around()) is None:
+            return nullcontext()
+        if self._compiled[0] is not compiler or self._compiled[1] is not module:
+            self._compiled = compiler, module, compiled_call(module, compiler)
+        return called_as(module, self._compiled[2])
 
     def run_alone(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Outputs without gradients need nothing of the other ranks."""
@@ -69,7 +80,7 @@ class RankRuntime:
         elif torch.is_grad_enabled():
             args, kwargs = crossing(args, kwargs)
         with self.local.calling(module, args, kwargs, scale_loss) as context:
-            call = RankCall(context, self.group, many=many, in_step=len(received) == 1)
+            call = RankCall(context, self.group, many=many)
             result = call.run()
         inverse.value = 1 / (call.row_factor or 1.0)
         if call.request.caller.grad:
@@ -95,7 +106,7 @@ class RankRuntime:
                 result = map_tensors(box[0], Tensor.detach, result=True)
                 box[0] = differentiable_loss(box[0])
                 self._differentiate(call, box)
-                self.group.backward.conclude()
+                self.group.backward.conclude(alone=not call.together)
             except BaseException:
                 call.transaction.rollback()
                 raise
@@ -124,7 +135,7 @@ class RankRuntime:
                 with call.request.caller.autocast(enabled=False):
                     call.recover()
                 monitor.recovered()
-        except Exception as error:
+        except BaseException as error:
             if monitor.computed and not is_out_of_memory(error):  # so it was the all-reduce
                 with self.group.channel.collective():
                     raise

@@ -3,12 +3,14 @@
 import inspect
 import itertools
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any, Self
 
 from torch.utils.data import Sampler
 
-from balancedp._torch_compat import loader_activity
+from balancedp._torch_compat import loader_activity, put_loader_in_order
 from balancedp.distributed.cursor import EpochCursor
 from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.shares import RankShares
@@ -17,6 +19,15 @@ from balancedp.request.settings import integer
 from balancedp.request.stock_prepare import refuse_if_prepared
 
 _DEEPEST = 12  # frames between a DataLoader and its sampler
+_IN_ORDER = (
+    "The DataLoader's in_order=False is ignored: the ranks must get their parts of the same global "
+    "batch, and a resumed epoch would lose samples. Leave it out."
+)
+
+
+def _callers() -> Iterator[FrameType]:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return iter([frame for frame, _ in itertools.islice(frames, 1, _DEEPEST + 1)])
 
 
 class BalancedBatchSampler(Sampler[list[int]]):
@@ -100,8 +111,9 @@ class _Iterator:
 
     def __next__(self) -> list[int]:
         # A DataLoader does not tell its sampler that it is prefetching, so only the stack can.
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        loading, ahead = loader_activity(itertools.islice(frames, _DEEPEST))
+        loading, ahead = loader_activity(_callers())
+        if ahead and put_loader_in_order(_callers()):
+            warnings.warn(_IN_ORDER, stacklevel=2)
         with self._sampler._rank_shares.lock:
             self._cursor = self._cursor or self._sampler._begin()
             shard = self._cursor.pull(loading=loading, ahead=ahead)

@@ -5,6 +5,7 @@
 A failure before the exchange is retried by that rank alone. From there on, all ranks go together.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,10 +19,17 @@ from balancedp.distributed.agreement import agree, check_windows
 from balancedp.distributed.arrival import Arrival
 from balancedp.distributed.by_length import Layout
 from balancedp.distributed.group_state import RankGroupState
-from balancedp.distributed.local import LocalResult, as_one_piece, forward_once, no_pass
+from balancedp.distributed.local import (
+    LocalResult,
+    as_one_piece,
+    forward_once,
+    no_pass,
+    with_own_loss,
+)
 from balancedp.distributed.rank_report import RankReport, scalars_of
 from balancedp.distributed.unprobed import UnprobedPass
 from balancedp.distributed.weighting import LossWeighting
+from balancedp.request.interrupts import interruptible
 from balancedp.request.request import Goal
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.direct import DirectExecutor
@@ -35,6 +43,11 @@ from balancedp.scheduler.schedule import Schedule, Strategy, can_fuse
 from balancedp.scheduler.timing import StepTimer
 
 _MOST_ROUNDS = 12  # each settles an output, so this many means that something else is wrong
+_STAND_IN = (
+    "This batch only stands in for an empty shard, and adds no gradient. If the script counts "
+    "anything across the ranks, leave it out where sampler.stand_in is true, or pass "
+    "drop_last=True."
+)
 _NO_WINDOWS = (
     "forward_backward_many cannot run this module on ranks, since {why}. Call forward_backward "
     "for each batch, equally often on every rank, and all but the last under no_sync."
@@ -44,18 +57,17 @@ _NO_WINDOWS = (
 class RankCall:
     """A rank call is one call on one rank. It leaves `transaction` for its owner to commit."""
 
-    def __init__(
-        self, call: CallContext, group: RankGroupState, *, many: bool, in_step: bool
-    ) -> None:
-        """With `many` it is forward_backward_many. `in_step`, it has the sampler's latest batch."""
+    def __init__(self, call: CallContext, group: RankGroupState, *, many: bool) -> None:
+        """With `many` it is forward_backward_many."""
         self.request, self._call, self._group = call.request, call, group
         self._retries = RetryLoop(call, on_rank=True)
         self._many, expected = many, group.coordinator.expected()
         self._arrival = (Arrival.of_window if many else Arrival.of_batch)(call.request, expected)
         self._size, self._unsized = self._arrival.size, self._arrival.unsized
-        # A packed row does not show how many samples it has, so only its place can tell.
-        by_place = in_step and (many or self._size == 1)
-        self._counts = (*self._arrival.counts, expected if by_place else self._size)
+        self._counts = (*self._arrival.counts, expected if many else self._size)
+        if self._size == 1 and expected and group.coordinator.rank_shares.layout is Layout.PACKED:
+            self._counts = (expected,) * 3  # only its place shows how many samples a row has
+        self.together = group.waits_for_others(many=many)
         self._unprobed = group.unprobed or (self._unsized and "its batch could not be read")
         self._rounds, self._typical = 0, True
         self._seeds: list[Tensor] = []  # the gradient of this rank's own loss
@@ -80,7 +92,9 @@ class RankCall:
                 with transaction.enter(Phase.SEND):
                     executor.send()
                 with transaction.enter(Phase.COMPUTE):
-                    pieces = executor.compute()
+                    direct = isinstance(executor, DirectExecutor)
+                    with interruptible() if direct else nullcontext():
+                        pieces = executor.compute()
                 with transaction.enter(Phase.REDUCE):
                     piece = as_one_piece(
                         executor.reduce(pieces), pieces, request.settings.first_device
@@ -95,6 +109,8 @@ class RankCall:
                 local = LocalResult(piece, spec, record.schedule.plan.micro_batches[0])
                 if unprobed is not None:
                     local = LocalResult(piece, unprobed.spec, (self._size,), unprobed.doubt)
+                if group.as_ddp and request.goal is Goal.LOSS and not local.spec.loss_inside:
+                    local = with_own_loss(request, local, transaction)
                 result = self._exchange(schedule, local, timer, transaction)
         if self._size and not self._why_unprobed():
             call.prober.keep()
@@ -189,7 +205,9 @@ class RankCall:
             terms = request.user_count(request.batch.leaves, ()) or 0.0
         if settings.loss_count is None and settings.reduction != "sum":
             doubt = self._why_uncounted(local, scalars) or doubt
-        if self._group.channel.size > 1 and schedule.strategy is not Strategy.UNPROBED:
+        if self._group.as_ddp:
+            doubt = None
+        elif self._group.channel.size > 1 and schedule.strategy is not Strategy.UNPROBED:
             self._caution()
         return RankReport(
             passes=local.passes if self._size else (),
@@ -231,6 +249,10 @@ class RankCall:
             self._call.warn("rows", f"Each rank sees only its own samples, and {probed.equal}")
 
     def _agreed_reports(self, own: RankReport) -> list[RankReport]:
+        if not self.together:
+            if own.without_result:
+                raise ValueError("the module fails on this empty batch. Skip it, under no_sync.")
+            return [own]
         prober, reports = (
             self._call.prober,
             self._group.exchange(self.request, own, many=self._many),
@@ -238,7 +260,9 @@ class RankCall:
         if self._many:
             check_windows(reports)
             return reports
-        agreement = agree(self.request, self._group.channel, reports, prober.result)
+        agreement = agree(
+            self.request, self._group.channel, reports, prober.result, as_ddp=self._group.as_ddp
+        )
         if agreement is not None:
             self._unprobed = self._unprobed or agreement.unprobed
             prober.adopt(agreement.now, agreement.lasting)
@@ -259,8 +283,18 @@ class RankCall:
         begin = partial(group.backward.begin, timer.backward.whole)
         inputs = [t for t in tensors_in(request.batch.leaves) if t.requires_grad]
         tie = partial(group.backward.tie, inputs, begin)
-        counting = group.counting(request, reports)
-        weighting = LossWeighting(request, group.channel, counting, begin, tie, local.piece)
+        rank, warn = group.channel.rank, self._call.warn
+        if self.together:
+            counting = group.counting(request, reports)
+            idle = rank not in counting
+        else:
+            counting = {rank: reports[0]}
+            idle = not self._size or group.coordinator.stands_in(self._counts[0])
+        if group.as_ddp and idle and self._size:
+            warn("stand-in", _STAND_IN)
+        weighting = LossWeighting(
+            request, group.channel, counting, begin, tie, local.piece, warn, idle, group.as_ddp
+        )
         if weighting.idle:
             transaction.rollback()  # its samples only stood in
         elif self._can_fuse(schedule) and not inputs and not local.piece.external:
@@ -273,7 +307,9 @@ class RankCall:
                 value = weighting.or_empty(value)
         self.row_factor = weighting.row_factor
         doubts = [weighting.doubt, *(report.doubt for report in counting.values())]
-        group.record(reports, counting.keys(), next(filter(None, doubts), None), self._call.warn)
+        if self.together:
+            doubt = None if group.as_ddp else next(filter(None, doubts), None)
+            group.record(reports, counting.keys(), doubt, warn)
         return value
 
     def _prepare_recovery(self, value: Any, schedule: Schedule) -> None:

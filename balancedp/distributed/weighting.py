@@ -11,18 +11,41 @@ from torch import Tensor
 
 from balancedp.batch.join import Joiner
 from balancedp.batch.roles import Kind
-from balancedp.batch.rules import Join, OutputMismatchError, Piece, Rule, Rules
-from balancedp.batch.tree import Path, map_tensors, transform, walk
+from balancedp.batch.rules import (
+    Join,
+    OutputMismatchError,
+    Piece,
+    Rule,
+    Rules,
+    for_output,
+    output_name,
+)
+from balancedp.batch.tree import Path, map_tensors, tensors_in, transform, walk, with_tensors
 from balancedp.comm.copies import send
 from balancedp.distributed.channel import Channel
+from balancedp.distributed.gather import gather
+from balancedp.distributed.links import linked
 from balancedp.distributed.nodes import Factor, reweigh
 from balancedp.distributed.objects import within
 from balancedp.distributed.rank_report import RankReport, is_scalar
 from balancedp.distributed.unprobed import BY_SAMPLES
 from balancedp.probe.advice import unknown_coefficient
 from balancedp.request.request import Goal, OutputSpec, Request
+from balancedp.request.warn import Warn
 from balancedp.runtime.gathered_loss import gathered_loss
 from balancedp.runtime.transaction import Transaction
+
+_UNSEEN = (
+    "The ranks have unequal numbers of samples, and the wrapper does not see the loss, so it takes "
+    'that for a mean over each rank\'s samples. If it is one, pass reduction="mean". If the script '
+    'normalises it across the ranks itself, as DETR and YOLO do, pass reduction="ddp". For a sum, '
+    'pass reduction="sum", and for a mean over tokens, loss_fn or loss_count.'
+)
+_SUMMED = (
+    "{name} is a sum, so the gradient is that of the sum over the global batch: {ranks} times what "
+    'DDP gives, which averages the ranks. Pass reduction="sum" to keep that, or reduction="ddp" '
+    "for DDP's scale."
+)
 
 
 @dataclass
@@ -38,6 +61,9 @@ class LossWeighting:
     begin: Callable[[], None]  # called when backward reaches a result
     tie: Callable[[Tensor], Tensor]
     own: Piece
+    warn: Warn
+    idle: bool  # this rank has no samples that count
+    as_ddp: bool  # every rank that has any counts the same
     doubt: str | None = None
 
     @cached_property
@@ -52,22 +78,26 @@ class LossWeighting:
     def rules(self) -> Rules:
         return {path: replace(rule, partial=False) for path, rule in self.spec.rules.items()}
 
-    @property
-    def idle(self) -> bool:
-        return self.channel.rank not in self.reports
-
     @cached_property
     def row_factor(self) -> float:
         """This factor is for results with a row per sample, which the user averages or sums."""
         if self.idle:
             return 0.0
+        if self.as_ddp:
+            return 1.0
         if self.request.settings.reduction == "sum":
             return float(self.channel.size)
         total = sum(report.terms for report in self.reports.values())
         return self.reports[self.channel.rank].terms * self.channel.size / (total or 1.0)
 
     def weighed(self, value: Any) -> Any:
-        return transform(value, self._leaf, result=True)
+        weighed = transform(value, self._leaf, result=True)
+        if self.request.goal is not Goal.OUTPUT or not self.request.caller.grad:
+            return weighed
+        inner, outer = (tensors_in(each, result=True) for each in (value, weighed))
+        if len(inner) != len(outer) or len(inner) < 2:
+            return weighed
+        return with_tensors(weighed, linked(inner, outer, self.row_factor, self.begin), result=True)
 
     def or_empty(self, value: Any) -> Any:
         """A rank whose module gave no result gets the leader's, without its samples."""
@@ -101,10 +131,9 @@ class LossWeighting:
         """This applies loss_fn to all ranks' outputs."""
         request, channel = self.request, self.channel
         channel.expect_exchange()
-        _, kwargs = request.batch.arguments(request.batch.leaves)
-        target = {key: kwargs[key] for key in kwargs.keys() & {"target"}}
+        target = _target(request)
         own = output, target, _target_rules(request)
-        parts = channel.exchange("gathering outputs", None if self.idle else own)
+        parts = gather(channel, None if self.idle else own, request.settings.first_device)
         channel.expect_exchange()
         scale = partial(self._reweighed, factor=channel.size)
         parts[channel.rank] = map_tensors(output, scale, result=True), *own[1:]
@@ -132,14 +161,34 @@ class LossWeighting:
             return self._rows(leaf)
         whole = self._scalar(path, parts)
         shown = leaf if own_output and not self.idle else whole
-        if whole.requires_grad:
-            return reweigh(whole, Factor(self.channel.size), shown, self.begin)
+        if whole.requires_grad and not self.idle:
+            ranks = len(self.reports) if self.as_ddp else self.channel.size
+            return reweigh(whole, Factor(ranks), shown, partial(self._begin_scalar, path))
         return self._weightless(leaf, shown) if tracked else shown
 
     def _rows(self, tensor: Tensor) -> Tensor:
         if self.idle and tensor.requires_grad:
             return self._weightless(tensor, tensor)
-        return self._reweighed(tensor, self.row_factor)
+        if not tensor.requires_grad:
+            return tensor
+        return reweigh(tensor, Factor(self.row_factor), None, self._begin_rows)
+
+    def _begin_rows(self) -> None:
+        """Only backward shows whether the script's loss is made from these rows."""
+        self.begin()
+        settings, terms = self.request.settings, {each.terms for each in self.reports.values()}
+        stated = settings.reduction in ("mean", "sum") or callable(settings.loss_count)
+        unequal = len(terms) > 1 or len(self.reports) < self.channel.size
+        if unequal and not (self.as_ddp or stated):
+            self.warn("unseen", _UNSEEN)
+
+    def _begin_scalar(self, path: Path) -> None:
+        self.begin()
+        stated = self.as_ddp or for_output(self.request.settings.reduction, path) == "sum"
+        summed = self.rules[path].join is Join.SUM and not self.spec.counts_itself
+        if summed and not stated and self.channel.size > 1:
+            name = output_name(path) if path else "loss"
+            self.warn("summed", _SUMMED.format(name=f"The {name}", ranks=self.channel.size))
 
     def _reweighed(self, tensor: Tensor, factor: float) -> Tensor:
         return reweigh(tensor, Factor(factor), None, self.begin) if tensor.requires_grad else tensor
@@ -170,8 +219,12 @@ class LossWeighting:
         return self._join_at(path, values, BY_SAMPLES)
 
     def _join_at(self, path: Path, values: Sequence[Any], rule: Rule) -> Tensor:
+        joiner = self._joiner(values, {}, False)
         with torch.autocast(self.request.settings.first_device.type, enabled=False):
-            return self._joiner(values, {}, False).tensor(path, list(values), rule)
+            if not self.as_ddp or rule.join not in (Join.MEAN, Join.SUM):
+                return joiner.tensor(path, list(values), rule)
+            own = [replace(joiner, pieces=[p]).tensor(path, [p.value], rule) for p in joiner.pieces]
+            return torch.stack(own).sum(0) / len(own)
 
     def _join(self, values: Sequence[Any], rules: Rules, *, as_stock: bool = False) -> Any:
         with torch.autocast(self.request.settings.first_device.type, enabled=False):
@@ -193,6 +246,11 @@ class LossWeighting:
 def _tracked(value: Any) -> set[Path]:
     leaves = walk(value, result=True)
     return {path for path, leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad}
+
+
+def _target(request: Request) -> dict[str, Any]:
+    _, kwargs = request.batch.arguments(request.batch.leaves)
+    return {key: kwargs[key] for key in kwargs.keys() & {"target"}}
 
 
 def _target_rules(request: Request) -> Rules:

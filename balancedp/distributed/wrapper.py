@@ -2,19 +2,25 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from balancedp._torch_compat import FORWARD_HOOKS, HookedDDP, never_compiled
+from balancedp._torch_compat import (
+    FORWARD_HOOKS,
+    HookedDDP,
+    compiled_with_its_module,
+    never_compiled,
+)
 from balancedp.batch.window import Window, window_of
 from balancedp.distributed import options
 from balancedp.distributed.backward import BackwardMonitor
 from balancedp.distributed.by_length import Layout, check_lengths
-from balancedp.distributed.channel import channel_of
+from balancedp.distributed.channel import OutOfStepError, channel_of
 from balancedp.distributed.coordinator import SamplerCoordinator
 from balancedp.distributed.group_state import RankGroupState
 from balancedp.distributed.order import EpochOrder
@@ -25,6 +31,7 @@ from balancedp.distributed.shares import RankShares
 from balancedp.planning.plan import Plan
 from balancedp.probe.monitor import refuse_in_probe
 from balancedp.request.indexing import IndexesModule
+from balancedp.request.interrupts import uninterrupted
 from balancedp.request.scaling import ScaleLoss, loss_scaling
 from balancedp.request.settings import LossCount, check_module, kept
 from balancedp.request.stock_prepare import warn_if_prepared
@@ -39,6 +46,9 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
     It takes DDP's arguments, and these as `BalancedDataParallel` does: `loss_fn`, `reduction`,
     `loss_count`, `batch_dims`, `shares`, `multiple_of`, `max_micro_batch`, `reserve_memory` and
     `trim_padding`. A list has an entry for each rank. `pool_memory` must be False.
+
+    With `reduction="ddp"` the script normalises its loss across the ranks itself. The wrapper then
+    adds no weight, and DDP's plain average applies.
     """
 
     _unprobed: str | None = None  # for a subclass whose module must not be probed
@@ -78,7 +88,9 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
         self._options = given
         channel = channel_of(self.process_group, self.device)
         with channel.sharing_errors():
-            options.check_alike(options.check(module, given, channel.size), channel)
+            options.check_alike(
+                options.check(module, given, channel.size), channel, as_ddp=options.is_as_ddp(given)
+            )
         group = self._running().group
         if kwargs.get("init_sync", True):
             group.backward.broadcast_loss()
@@ -90,14 +102,26 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
         With `loss_fn` and `target=`, it is the loss of the global batch.
         """
         group, together = self._running().group, not self._is_local(kwargs)
-        if together:
-            refuse_in_probe()
-            group.backward.check_last()
-        with (
-            group.channel.sharing_errors() if together and not self._is_nested() else nullcontext()
-        ):
+        if not together:
+            with self._running().compiling(self.module):
+                return super().forward(*args, **kwargs)
+        refuse_in_probe()
+        group.channel.settle()
+        group.backward.check_last()
+        if self._is_nested():
             return super().forward(*args, **kwargs)
+        try:
+            with (
+                uninterrupted(),
+                group.channel.sharing_errors(),
+                self._running().compiling(self.module),
+            ):
+                return super().forward(*args, **kwargs)
+        except OutOfStepError as error:
+            group.backward.release_others(error)
+            raise
 
+    @compiled_with_its_module
     @never_compiled
     def forward_backward(
         self,
@@ -112,13 +136,10 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
         Memory decides how many. It returns the detached, unscaled result of `loss_fn` or, without
         one, the module's own loss, for the global batch.
         """
-        self._scale = loss_scaling(scaler, loss_scale)
-        try:
-            box = [self(*args, **kwargs)]
-        finally:
-            self._scale = None
-        return self._running().backward(box)
+        scale = loss_scaling(scaler, loss_scale)
+        return self._with_backward(partial(self, *args, **kwargs), scale)
 
+    @compiled_with_its_module
     @never_compiled
     def forward_backward_many(
         self,
@@ -147,12 +168,7 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
                 "forward_backward_many does not run the wrapper's own hooks, or an override of "
                 "its forward. Move them to the module, or to loss_fn.",
             )
-        self._scale = scale
-        try:
-            box = [own_forward(self, window)]
-        finally:
-            self._scale = None
-        return runtime.backward(box)
+        return self._with_backward(partial(own_forward, self, window), scale)
 
     def batch_sampler(
         self,
@@ -201,6 +217,15 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
             "empty batch on a rank that has run out."
         )
 
+    def _with_backward(self, forward: Callable[[], Any], scale: ScaleLoss | None) -> Any:
+        with uninterrupted():  # after the exchange, the others count on this rank's gradients
+            self._scale = scale
+            try:
+                box = [forward()]
+            finally:
+                self._scale = None
+            return self._running().backward(box)
+
     def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, nested: bool) -> Any:
         runtime = self._running()
         if args and isinstance(args[0], _Sealed):
@@ -233,6 +258,7 @@ class BalancedDistributedDataParallel(IndexesModule, HookedDDP):
                 BackwardMonitor(self, channel, settings.loss_fn),
                 self._unprobed or options.why_unprobed(self, settings),
                 options.is_synchronised(self.module),
+                options.is_as_ddp(self._options),
             )
             self._runtime = RankRuntime(settings, group)
         return self._runtime

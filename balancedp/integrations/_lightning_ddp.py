@@ -1,31 +1,39 @@
-"""This module has the strategy for Lightning's Trainer."""
+"""This module has what the Trainer's strategy does, under either of Lightning's package names."""
 
 import contextlib
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Iterable, Sized
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from balancedp.distributed.options import refuse_pooling
+from balancedp.distributed.by_length import check_lengths
+from balancedp.distributed.options import check, refuse_pooling
+from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.sampler import BalancedBatchSampler
+from balancedp.distributed.shares import RankShares
 from balancedp.distributed.wrapper import BalancedDistributedDataParallel
 from balancedp.integrations._options import refuse
+from balancedp.planning.plan import Granularity
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+else:
+    DDPStrategy = object  # each package has its own
 
 _ONE_PASS = "training_step runs in one pass. Use the Trainer's accumulate_grad_batches."
 _REFUSED = {
     "loss_fn": "Return the loss from training_step.",
     "max_micro_batch": _ONE_PASS,
     "reserve_memory": _ONE_PASS,
+    "trim_padding": "training_step runs in one pass. Pass lengths= to batch_sampler instead.",
 }
 
 
-class BalancedDDPStrategy(DDPStrategy):
-    """This is the "ddp" strategy with `BalancedDistributedDataParallel`, whose keywords it takes.
+class BalancedDDPMixin(DDPStrategy):
+    """This mixin gives a `DDPStrategy` the distributed wrapper in DDP's place."""
 
-    The loss of `training_step` is taken to be a mean, unless `reduction` says otherwise.
-    """
+    _fitted: RankShares | None = None  # the shares of the latest fit
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         refuse("BalancedDDPStrategy", kwargs, _REFUSED)
@@ -37,19 +45,43 @@ class BalancedDDPStrategy(DDPStrategy):
         """The wrapper gives `plan` and `report()`. It is None outside `fit`."""
         return self.model if isinstance(self.model, BalancedDistributedDataParallel) else None
 
-    def batch_sampler(self, dataset: Sized, *args: Any, **kwargs: Any) -> BalancedBatchSampler:
-        """This is the wrapper's `batch_sampler`, for `train_dataloader` and `val_dataloader`."""
-        if self.wrapper is None or self.lightning_module is None:
+    def batch_sampler(
+        self,
+        dataset: Sized,
+        global_batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        lengths: Iterable[int] | None = None,
+    ) -> BalancedBatchSampler:
+        """This is the wrapper's `batch_sampler`. Outside `fit` it keeps the shares that it has."""
+        if self.lightning_module is None or not torch.distributed.is_initialized():
             raise RuntimeError(
-                "batch_sampler needs the wrapped model, which exists only during fit. Call "
-                "self.trainer.strategy.batch_sampler in train_dataloader or val_dataloader."
+                "batch_sampler needs the ranks, which the Trainer has not started yet. Call "
+                "self.trainer.strategy.batch_sampler in a hook such as train_dataloader."
             )
         if self.lightning_module.trainer._accelerator_connector.use_distributed_sampler:
             raise ValueError(
                 "use_distributed_sampler is True, so Lightning would divide these batches again. "
                 "Pass use_distributed_sampler=False to the Trainer."
             )
-        return self.wrapper.batch_sampler(dataset, *args, **kwargs)
+        arguments = dataset, global_batch_size, shuffle, seed, drop_last
+        if self.wrapper is not None:
+            return self.wrapper.batch_sampler(*arguments, lengths)
+        order = EpochOrder.check(*arguments)
+        known = None if lengths is None else check_lengths(lengths, order.dataset_length)
+        return BalancedBatchSampler(order, self._fitted or self._given_shares(), known)
+
+    def _given_shares(self) -> RankShares:
+        unset = "loss_fn", "loss_count", "batch_dims", "max_micro_batch", "reserve_memory"
+        given: dict[str, Any] = dict.fromkeys(unset) | {
+            "reduction": "auto",
+            "shares": self._ddp_kwargs.get("shares"),
+            "multiple_of": self._ddp_kwargs.get("multiple_of", 1),
+        }
+        settings = check(nn.Module(), given, self.world_size)
+        granularity = Granularity(settings.multiple_of)
+        return RankShares(self.global_rank, self.world_size, settings.shares, granularity)
 
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
         """`self.log(sync_dist=True)` waits here for the slowest rank."""
@@ -67,7 +99,14 @@ class BalancedDDPStrategy(DDPStrategy):
         # As in DDPStrategy: CUDA graphs need DDP to be made on a side stream.
         on_cuda = self.root_device.type == "cuda"
         with torch.cuda.stream(torch.cuda.Stream()) if on_cuda else contextlib.nullcontext():
-            return _Unprobed(model, device_ids=ids, **self._ddp_kwargs)
+            wrapper = _Unprobed(model, device_ids=ids, **self._ddp_kwargs)
+        self._fitted = wrapper._running().group.coordinator.rank_shares
+        return wrapper
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A launcher pickles the strategy, and its new ranks have measured nothing."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_fitted": None}
 
 
 class _Unprobed(BalancedDistributedDataParallel):

@@ -8,9 +8,10 @@ import torch
 from lightning.fabric.accelerators.accelerator import Accelerator
 from lightning.fabric.plugins import CheckpointIO, Precision
 from lightning.fabric.strategies.dp import DataParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from balancedp.integrations._lightning_ddp import BalancedDDPStrategy
+from balancedp.integrations._lightning_ddp import BalancedDDPMixin
 from balancedp.integrations._options import check_options
 from balancedp.parallel import BalancedDataParallel
 
@@ -18,6 +19,13 @@ __all__ = ["BalancedDDPStrategy", "BalancedStrategy"]
 
 _PLACING = ("pool_memory", "reserve_memory", "shares")  # the options that choose owners
 _OWN_FORWARD = "_forward_before_redirection"
+
+
+class BalancedDDPStrategy(BalancedDDPMixin, DDPStrategy):
+    """This is the "ddp" strategy with `BalancedDistributedDataParallel`, whose keywords it takes.
+
+    The loss of `training_step` is taken to be a mean, unless `reduction` says otherwise.
+    """
 
 
 class BalancedStrategy(DataParallelStrategy):

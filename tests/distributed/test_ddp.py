@@ -189,17 +189,34 @@ def test_autocast(cap):
     same_gradients(model.module, twin, 1e-2)
 
 
-@pytest.mark.parametrize("where", ["inside", "outside"])
+ran = []  # for each compiled graph that has run, whether it had a layer in it
+
+
+def backend(graph, example):
+    has_layer = any(node.target is nn.functional.linear for node in graph.graph.nodes)
+    compiled = torch._dynamo.lookup_backend("aot_eager")(graph, example)
+    return lambda *inputs: (ran.append(has_layer), compiled(*inputs))[1]
+
+
+@both_routes
+@pytest.mark.parametrize("where", ["inside", "outside", "in place"])
 @on_ranks(2)
-def test_torch_compile(where):
+def test_torch_compile(where, route):
     net = mlp()
     twin = copy.deepcopy(net)
-    model, _ = wrapped(torch.compile(net, backend="aot_eager") if where == "inside" else net)
-    model = torch.compile(model, backend="aot_eager") if where == "outside" else model
-    x = rand(13, 6)
-    model(mine(x)).square().mean().backward()
-    twin(x).square().mean().backward()
-    same_gradients(net, twin)
+
+    ran.clear()
+    inner = torch.compile(net, backend=backend) if where == "inside" else net
+    cap = 5 if route == "forward_backward" else None
+    model, _ = wrapped(inner, loss_fn=nn.MSELoss(), max_micro_batch=cap)
+    if where == "in place":
+        model.compile(backend=backend)
+    model = torch.compile(model, backend=backend) if where == "outside" else model
+    check_loss(model, twin, route, nn.MSELoss(), rand(13, 6), rand(13, 5))
+    assert any(ran)
+    ran.clear()
+    net(rand(2, 6))
+    assert not ran
 
 
 @on_ranks(2)

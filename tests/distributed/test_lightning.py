@@ -8,11 +8,13 @@ from models.available import library
 from reference import Around
 from torch.utils.data import DataLoader
 
+from .checks import everyones
 from .ranks import on_ranks
 from .test_training import BATCH, STEPS, Pace, alone, problem, same_weights
 
 lightning = library("lightning")
 BalancedDDPStrategy = library("balancedp.integrations.lightning").BalancedDDPStrategy
+QUIET = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 
 class Launched(lightning.fabric.plugins.environments.LightningEnvironment):
@@ -54,13 +56,12 @@ class Learner(lightning.LightningModule):
 
 
 def trainer(world, **options):
-    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     return lightning.Trainer(
         accelerator="cpu",
         devices=world,
         strategy=BalancedDDPStrategy(cluster_environment=Launched(), pool_memory=False),
         **{"use_distributed_sampler": False, "max_steps": STEPS, **options},
-        **dict.fromkeys(quiet, False),
+        **dict.fromkeys(QUIET, False),
     )
 
 
@@ -79,6 +80,33 @@ def test_fit_ends_at_one_processs_weights(rank, world, padded, accumulate):
     assert learner.splits[-2][0] > BATCH / 2, learner.splits
     validated = fitter.strategy.reduce(torch.tensor(learner.validated), reduce_op="sum")
     assert validated and validated % len(learner.dataset) == 0, validated
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@on_ranks(2)
+def test_either_package_fits_and_validates_with_the_same_loader(world, package):
+    pl, own = library(package), library(f"balancedp.integrations.{package.partition('.')[0]}")
+    methods = {name: value for name, value in vars(Learner).items() if "__" not in name}
+    learner = type("Learner", (pl.LightningModule,), methods)()
+    learner.dataset, learner.loss_fn = problem(False)
+    learner.net, learner.accumulate, learner.splits = Around(Pace.body), 1, []
+    twin = copy.deepcopy(learner.net)
+    environment = library(f"{package}.plugins.environments").LightningEnvironment
+    launched = type("Launched", (environment,), {**vars(Launched)})
+    strategy = own.BalancedDDPStrategy(cluster_environment=launched(), shares=[3, 1])
+    options = dict.fromkeys((*QUIET, "use_distributed_sampler"), False)
+    fitter = pl.Trainer(
+        accelerator="cpu", devices=world, strategy=strategy, max_steps=STEPS, **options
+    )
+    for run in (fitter.validate, fitter.fit, fitter.validate):
+        learner.validated = 0
+        run(learner)
+        counts = everyones(learner.validated)
+        assert run == fitter.fit or (
+            sum(counts) == len(learner.dataset) and counts[0] > 2 * counts[1]
+        )
+    alone(twin, learner.dataset, learner.loss_fn)
+    same_weights(learner.net, twin)
 
 
 @on_ranks(2)
