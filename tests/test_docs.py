@@ -184,6 +184,18 @@ def transformers_trainer(_):
 
 
 @contextlib.contextmanager
+def accelerate_loop(_):
+    accelerate, names = library("accelerate"), basics("cpu")
+    dataset = TensorDataset(names["x"], names["y"])
+    names.update(model=names["net"], dataset=dataset, loader=DataLoader(dataset, 4))
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        patch.setenv("ACCELERATE_TORCH_DEVICE", DEVICE)
+        stack.callback(accelerate.state.AcceleratorState._reset_state, reset_partial_state=True)
+        with learning(names["net"]):
+            yield names
+
+
+@contextlib.contextmanager
 def fastai_learner(_):
     fastai, names = library("fastai.vision.all"), basics("cpu")
     items = list(zip(names["x"], names["y"], strict=True))
@@ -239,6 +251,7 @@ def lightning_trainer(_):
 
 
 SETTINGS = {
+    "BalancedAccelerator": accelerate_loop,
     "BalancedDDPStrategy": lightning_trainer,
     "BalancedDistributedDataParallel": ranks,
     "BalancedTrainer": transformers_trainer,
