@@ -25,6 +25,7 @@ from balancedp.diagnostics.report import call_figures, describe_call
 from balancedp.diagnostics.verify import verify
 from balancedp.hardware.devices import CPU, DeviceLike
 from balancedp.planning.plan import Plan
+from balancedp.pooling.bare import fetch_in_forward
 from balancedp.pooling.owners import spread
 from balancedp.request.indexing import IndexesModule
 from balancedp.request.scaling import ScaleLoss, loss_scaling
@@ -247,6 +248,9 @@ class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Gene
 
     def _after_conversion(self) -> None:
         """Whoever moves or replaces the module expects its memory back."""
+        pooled = vars(self).get("_options", {}).get("pool_memory")
+        if pooled and len({param.device for param in self.module.parameters()}) == 1:
+            fetch_in_forward(self.module, None)
         if "_runtime" in vars(self):
             self._running().release(self.module)
 

@@ -18,6 +18,7 @@ class Basis(enum.Enum):
     TOKENS = "is a mean over labels or a mask"
     LENGTH = "counts by the batch's length"
     USER = "counts by loss_count"
+    EMPTY = "is a 0 that stands for no terms"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Counted:
     basis: Basis
     value: Tensor  # finite, where it has no terms
     denominator: Denominator | None = None
-    several: bool = False  # it has means with other denominators too
+    others: tuple[Denominator, ...] = ()  # of all its means, if it has several
+    mixed: bool = False  # it has a sum beside them
     opaque: bool = False  # the tracer could not see how it was made
 
 
@@ -40,20 +42,23 @@ def count(expression: Expression, length: int, *, numbers_count: bool, is_mean: 
     value, means = expression.value, _means(expression)
     found = [(mean, each) for mean in means if (each := _denominator(mean, value)) is not None]
     masked = [pair for pair in found if isinstance(pair[1].terms, Tensor)]
-    several = len(means) > 1 and bool(masked)
+    others = tuple(each for _, each in found) if len(found) > 1 else ()
+    mixed = bool(means) and any(map(_is_tracked_sum, _beside_means(expression, means)))
+    if expression.op == "mul" and any(e.op == NUMBER and not e.value for e in expression.operands):
+        return Counted(Basis.EMPTY, value)
     for mean, denominator in (masked or found * numbers_count)[:1]:
         if mean is expression and mean.op == "div" and not mean.sealed:
             value = (mean.operands[0].value / nonzero(denominator.divisor)).to(value.dtype)
             return Counted(Basis.TOKENS, value.reshape(expression.value.shape), denominator)
         labels = all(m.reduction and isinstance(m.reduction.divisor, tuple) for m, _ in masked)
         (denominator,), value = unless_empty(value, [denominator], is_safe=labels)
-        return Counted(Basis.TOKENS, value, denominator, several)
+        return Counted(Basis.TOKENS, value, denominator, others, mixed)
     if not (is_mean or means) and _is_sum(expression):
         return Counted(Basis.SUM, value)
     opaque = not means and any(
         _is_tracked(each) and each.op == TENSOR for each in expression.walk()
     )
-    return Counted(Basis.LENGTH, value, Denominator.of(float(length)), opaque=opaque)
+    return Counted(Basis.LENGTH, value, Denominator.of(float(length)), others, mixed, opaque)
 
 
 def _means(expression: Expression) -> list[Expression]:
@@ -63,6 +68,16 @@ def _means(expression: Expression) -> list[Expression]:
     if quotient and not _is_tracked(expression.operands[1]):
         return [expression]
     return [mean for operand in expression.operands for mean in _means(operand)]
+
+
+def _beside_means(expression: Expression, means: list[Expression]) -> list[Expression]:
+    if any(expression is mean for mean in means):
+        return []
+    return [expression, *(e for part in expression.operands for e in _beside_means(part, means))]
+
+
+def _is_tracked_sum(expression: Expression) -> bool:
+    return expression.op == "sum()" and _is_tracked(expression)
 
 
 def _is_sum(expression: Expression) -> bool:

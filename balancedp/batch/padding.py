@@ -17,6 +17,7 @@ from balancedp.planning.lengths import Ints
 
 _IGNORED = -100
 _LABELS = ("label", "labels", "target", "targets")
+_TOKENS, _PER_TOKEN = ("ids", "tokens"), ("position_ids", "token_type_ids", "segment_ids")
 Follower = tuple[str, int, int]  # a tensor's name, a dimension, and the axis that it runs along
 
 
@@ -79,7 +80,7 @@ class PaddingReader:
         rows, full = mask.shape[0], [mask.shape[1]]
         has_decoder |= any(_is_decoders(name) for name in tensors)
         figures = [(-1, (mask < 0).any().view(1).long()), (0, _ends(mask != 0))]
-        followers, certain, limits = set(), set(), []
+        followers, certain, limits, texts = set(), set(), [], 0
         for name, (tensor, row_dim, kind) in tensors.items():
             dims = [d for d in range(tensor.dim()) if d != row_dim or tensor.dim() == 1]
             if tensor.dim() == 1 and (kind is Kind.CUT or len(tensor) == rows):
@@ -95,23 +96,34 @@ class PaddingReader:
             own = [(name, d, axis) for d in dims if (name, d, axis) not in self._apart]
             followers.update(own)
             certain.update(own[: whole or name.endswith(("embeds", "mask"))])
-            if own and own[0][1] == dims[0] and whole and tensor.shape[row_dim] == rows > 0:
+            is_mask = name.endswith("mask") and tensor.dim() == 2
+            by_rows = own and own[0][1] == dims[0] and tensor.shape[row_dim] == rows > 0
+            if by_rows and (whole or is_mask) and name != self._mask:
                 by_row = tensor.movedim((row_dim, dims[0]), (0, 1)).reshape(rows, full[axis], -1)
-                if (live := self._live(name, by_row, axis)) is not None:
+                is_text = name.endswith(_TOKENS) and not (axis or name.endswith(_PER_TOKEN))
+                second, texts = is_text and texts > 0, texts + is_text
+                if (live := self._live(name, by_row, is_mask=is_mask, second=second)) is not None:
                     figures.append((axis, _ends(live)))
-                    limits += [axis] * (labels or name.endswith("mask"))
+                    limits += [axis] * (labels or is_mask)
         if len(full) > 1 and 1 not in limits:  # nothing says where the decoder's rows end
             figures.append((1, torch.full((rows,), full[1], device="cpu")))
         return tuple(full), frozenset(followers), frozenset(certain), figures
 
-    def _live(self, name: str, values: Tensor, axis: int) -> Tensor | None:
-        """A column with a label is no padding. Labels go by their name, or by their -100."""
-        if name.endswith("mask"):
-            return (values != 0).any(2) if axis else None
+    def _live(self, name: str, values: Tensor, *, is_mask: bool, second: bool) -> Tensor | None:
+        """A column is no padding if it has a label, or if another mask or a `second` text uses it.
+
+        Labels go by their name, or by their -100.
+        """
+        if is_mask:
+            return (values != 0).any(2)
         if values.dtype not in (torch.int64, torch.int32, torch.int16):
             return None
         if _is_labels(name):
             return ((values != _IGNORED) & (values != self._ignored)).any(2)
+        if second:
+            # Rows end in the padding's id. Where none is padded, the last token only looks like it.
+            differs = (values != values[:, -1:].sort(0).values[len(values) // 2]).any(2)
+            return differs | differs.roll(1, 1)
         ignored = values == _IGNORED
         return ~ignored.all(2) & ignored.any()
 
@@ -120,7 +132,7 @@ class PaddingReader:
         if self._mask not in tensors:
             raise ValueError(
                 f"trim_padding needs the mask {self._mask!r}, but this call's tensors are "
-                f'{list(tensors)}. Pass it, or name yours, as in trim_padding="batch.mask".'
+                f"{list(tensors)}. Pass it, or give trim_padding the name of yours."
             )
         mask, row_dim, _ = tensors[self._mask]
         layout = batch.layout

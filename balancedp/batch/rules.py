@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from balancedp.batch.counting import Basis
+from balancedp.batch.denominators import Denominator
 from balancedp.batch.formula import Formula, Reading, Scaling
 from balancedp.batch.graph import nodes_behind
 from balancedp.batch.tree import Path, dotted, parts
@@ -76,9 +77,10 @@ class Piece:
     user_counts: dict[Path, float] = field(default_factory=dict)
     external: bool = False  # loss_fn used a trainable tensor that is no part of a replica
     batch: int = 0  # in a window
-    # A whole batch shows its own rules. Each scalar has its basis, and is `several` or `opaque`.
+    # A whole batch shows its own rules. Each scalar has its basis, and is `mixed` or `opaque`.
     rules: Rules = field(default_factory=dict)
     counted: dict[Path, tuple[Basis, bool, bool]] = field(default_factory=dict)
+    denominators: dict[Path, tuple[Denominator, ...]] = field(default_factory=dict)  # if several
 
 
 class OutputMismatchError(Exception):

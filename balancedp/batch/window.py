@@ -30,7 +30,7 @@ class WholeBatch:
     batch: Batch
     rows: int  # the length of its first tensor
     tokens: float  # a measure of its work
-    is_text: bool  # its first tensor has token ids
+    is_sequence: bool  # its first tensor has token ids, or a vector for each token
     _parsed: list[Batch] = field(default_factory=list)
 
     @classmethod
@@ -40,14 +40,14 @@ class WholeBatch:
         held = [leaf.tensors() if type(leaf) is _Movable else leaf for leaf in batch.leaves]
         tensors = [tensor for tensor in tensors_in(held) if tensor.dim() and not tensor.is_nested]
         if not tensors:
-            return cls(batch, 1, 1.0, is_text=False)
+            return cls(batch, 1, 1.0, is_sequence=False)
         first = tensors[0]
         rows = first.shape[dim if -first.dim() <= dim < first.dim() else 0]
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
         ids = [t.numel() for t in tensors if not t.is_floating_point() and t.dim() <= 2]
         vectors = (t.numel() / (_PATCH if t.dim() > 3 else max(t.shape[-1], 1)) for t in floats)
         tokens = max(1.0, max(ids, default=0) + sum(vectors))
-        return cls(batch, rows, tokens, first.dim() == 2 and not first.is_floating_point())
+        return cls(batch, rows, tokens, first.dim() == 2 + first.is_floating_point())
 
     def parsed(self, dim: int) -> Batch:
         """The result has its samples found. If it has none that can be cut, it is `unreadable`."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from balancedp._torch_compat import buffers_of
+from balancedp._torch_compat import buffers_of, storage_id
 from balancedp.comm.buckets import is_dense
 from balancedp.comm.copies import send
 from balancedp.comm.tensor_list import bytes_of
@@ -89,7 +89,8 @@ def _check_values(module: nn.Module) -> None:
 
 
 def _listed(module: nn.Module) -> list[_Parameter]:
-    staying, found = never_fetched(module.modules()), dict[int, _Parameter]()
+    staying = never_fetched(module.modules()) | _overlapping(module)
+    found: dict[int, _Parameter] = {}
     for layer in module.modules():
         for tensor in layer.parameters(recurse=False):
             parts = parts_of(tensor, layer)
@@ -97,6 +98,19 @@ def _listed(module: nn.Module) -> list[_Parameter]:
             weight = Weight(bytes_of(parts), tensor.numel(), tensor.requires_grad, stays)
             found.setdefault(id(tensor), _Parameter(tensor, layer, weight))
     return list(found.values())
+
+
+def _overlapping(module: nn.Module) -> set[int]:
+    """These are the ids of parameters that share memory, which a move would part."""
+    sized = (p for p in module.parameters() if not nn.parameter.is_lazy(p) and not p.is_meta)
+    plain = (p for p in sized if is_dense(p) and p.numel())
+    spans = sorted((storage_id(p), p.storage_offset() * p.itemsize, p.nbytes, id(p)) for p in plain)
+    found, reach = set[int](), (0, 0, 0)  # a storage, the furthest end in it, and whose that is
+    for storage, start, size, key in spans:
+        if storage == reach[0] and start < reach[1]:
+            found |= {key, reach[2]}
+        reach = max(reach, (storage, int(start + size), key))
+    return found
 
 
 def _survey(

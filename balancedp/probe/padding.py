@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from balancedp.batch.padding import Follower, Padding
 from balancedp.batch.restore import region
 from balancedp.batch.rules import output_name
+from balancedp.batch.scalars import Trial
 from balancedp.batch.tree import Path, transform, walk
 from balancedp.batchnorm.interception import HeldMoments
 from balancedp.hardware.memory import is_out_of_memory
@@ -21,6 +22,8 @@ from balancedp.probe.outputs import describe
 from balancedp.probe.rows import MARGIN, difference
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, Request
+
+_COARSE = 1e-3  # a tolerance
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,11 @@ class PaddingProbe:
     ) -> dict[Path, dict[int, int]]:
         request, batch = self._request, self._request.batch
         trimmed = batch.with_leaves(self._padding.trim(batch, batch.leaves, kept, followers))
-        long, short = (DryRun(replace(request, batch=b), device, effects) for b in (batch, trimmed))
+        long, short = (
+            # A layer that starts at 0 would hide what it is given.
+            DryRun(replace(request, batch=each), device, effects).with_zeros_filled()
+            for each in (batch, trimmed)
+        )
         dropped = [full - own for full, own in zip(self._padding.full, kept, strict=True)]
         with contextlib.closing(long), contextlib.closing(short):
             try:
@@ -124,6 +131,7 @@ class PaddingProbe:
                 raise _DependsError(f"it fails without it ({describe(error)})") from None
             tolerance = long.tolerance(1e-4)
             axes = _axes(whole[0], part[0], dropped, tolerance)
+            _compare_closely(whole[2], part[2], tolerance)
             if request.goal is Goal.LOSS and not self._loss_inside:
                 shapes = dict(walk(whole[0], result=True))
                 padded = transform(part[0], lambda p, leaf: _padded(leaf, shapes[p]), result=True)
@@ -132,12 +140,24 @@ class PaddingProbe:
             return axes
 
 
-def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> tuple[Any, list[Any]]:
+def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> tuple[Any, list[Any], Trial]:
+    """The results are what a piece would give, its target, and the module's own pass."""
     run = dry_run.forward(starts, HeldMoments())
     value = run.trial.value
-    return _loss(
-        dry_run, value, run.target, run.replica.loss_fn
-    ) if with_loss else value, run.target
+    value = _loss(dry_run, value, run.target, run.replica.loss_fn) if with_loss else value
+    return value, run.target, run.trial
+
+
+def _compare_closely(whole: Trial, part: Trial, tolerance: float) -> None:
+    """In half precision a loss hides much. Its gradient shows more, and so do pooled outputs."""
+    others = dict(walk(part.value, result=True))
+    for path, long in walk(whole.value, result=True):
+        short = others.get(path)
+        if not (isinstance(long, Tensor) and isinstance(short, Tensor)) or tolerance < _COARSE:
+            continue
+        pair = (long, short) if long.dim() else (whole.gradient(path), part.gradient(path))
+        if difference(*pair) > MARGIN * tolerance:
+            raise _DependsError(f"{output_name(path)} changes with it")
 
 
 def _loss(dry_run: DryRun, value: Any, target: list[Any], loss_fn: Any = None) -> Any:

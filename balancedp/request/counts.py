@@ -43,13 +43,16 @@ def count_scalars(
         elif (given := user_count(path)) is not None:
             value = leaf if given else leaf.new_zeros(leaf.shape)
             found = Counted(Basis.USER, value, Denominator.of(given))
+        elif path in ((), ("loss",)) and leaf.grad_fn is None:  # a guard's constant
+            found = Counted(Basis.EMPTY, leaf.detach())
         else:
-            numbers = whole.is_text or "item" in tracer.mixing or _selects(leaf)
+            numbers = whole.is_sequence or "item" in tracer.mixing or _selects(leaf)
             is_mean = stated in ("mean", "gather")
             found = count(expressions.of(leaf), rows, numbers_count=numbers, is_mean=is_mean)
         value = found.value if whole.rows else leaf.new_zeros(leaf.shape)
         piece.rules[path] = _SUM if found.denominator is None else _MEAN
-        piece.counted[path] = found.basis, found.several, found.opaque and stated == "auto"
+        piece.counted[path] = found.basis, found.mixed, found.opaque and stated in ("auto", None)
+        piece.denominators[path] = found.others
         if found.denominator is not None:
             piece.readings[path] = Reading(0, (), (found.denominator,))
         return value

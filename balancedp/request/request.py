@@ -172,7 +172,10 @@ class Request:
                 with tracer if traced else idle:
                     piece.value = _call_loss(replica.loss_fn, piece.value, target, spec)
                 if self.scale_loss is not None:
-                    behind = leaves_behind(tensors_in(piece.value, result=True), until=inner)
+                    roots = tensors_in(piece.value, result=True)
+                    # In a window, a leaf is the 0 of a batch that has no labels.
+                    roots = [t for t in roots if t.grad_fn or not spec.counts_itself]
+                    behind = leaves_behind(roots, until=inner)
                     found = {
                         id(t) for t in behind if t.numel() and not isinstance(t, FetchedWeight)
                     }

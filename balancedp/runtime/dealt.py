@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from balancedp.batch.counting import Basis
+from balancedp.batch.denominators import Denominator, in_proportion
+from balancedp.batch.formula import Reading
 from balancedp.batch.restore import Restorer
-from balancedp.batch.rules import Piece, Rules, output_name
+from balancedp.batch.rules import Count, Join, Piece, Rule, Rules, output_name
 from balancedp.batch.split import Batch, Leaves
-from balancedp.batch.tree import map_tensors
+from balancedp.batch.tree import Path, map_tensors
 from balancedp.batch.window import unboxed
+from balancedp.hardware.devices import CPU
 from balancedp.planning.deal import DealtPiece
 from balancedp.probe.padding import TrimRules
 from balancedp.request.request import Request
@@ -22,6 +25,13 @@ _OPAQUE = (
     "forward_backward_many cannot see how {name} is made, so it weights the batches by their "
     "lengths. If it is a mean over tokens, pass loss_count; otherwise state reduction."
 )
+_SEVERAL = (
+    "The terms of {name} count the batches differently, but forward_backward_many gives each batch "
+    "one weight, that of the first mean. Join the batches for forward_backward, or choose the "
+    "weight with loss_count."
+)
+_NONE = Basis.EMPTY, False, False
+_NOTHING = Denominator(0.0, 0.0, floor=1.0)
 
 
 @dataclass(frozen=True)
@@ -90,9 +100,13 @@ def window_rules(schedule: Schedule, pieces: Sequence[Piece]) -> tuple[Rules, di
     """The results are the rules that all batches have shown, and any warnings."""
     assert schedule.deal is not None
     dealt, warnings = [each for own in schedule.deal for each in own], dict[Hashable, str]()
+    _settle_empty_ones(pieces)
     for path, (basis, _, _) in pieces[0].counted.items():
+        several = any(piece.counted.get(path, _NONE)[1] for piece in pieces) or _unlike(
+            path, pieces
+        )
         for each, piece in zip(dealt, pieces, strict=True):
-            own, several, opaque = piece.counted.get(path, (basis, False, False))
+            own, _, opaque = piece.counted.get(path, (basis, False, False))
             name = output_name(path) if path else "the loss"
             if own is not basis:
                 raise ValueError(
@@ -105,11 +119,39 @@ def window_rules(schedule: Schedule, pieces: Sequence[Piece]) -> tuple[Rules, di
                     f"batches[{each.batch}] is too large for one pass, and cannot be cut, because "
                     f"{name} has several denominators. Pass smaller batches."
                 )
+            if several and len(pieces) > 1:
+                warnings["several", path] = _SEVERAL.format(name=name)
             if opaque and basis is Basis.LENGTH:
                 warnings["opaque", path] = _OPAQUE.format(name=name)
     partial = schedule.spec.partial
     rules = {path: replace(rule, partial=partial) for path, rule in pieces[0].rules.items()}
     return rules, warnings
+
+
+def _settle_empty_ones(pieces: Sequence[Piece]) -> None:
+    """A batch that returns 0 because it has no labels counts for nothing, beside any that do."""
+    for path in pieces[0].counted:
+        bases = [piece.counted.get(path, _NONE)[0] for piece in pieces]
+        other = next((p for p, b in zip(pieces, bases, strict=True) if b is not Basis.EMPTY), None)
+        basis = Basis.TOKENS if other is None else other.counted[path][0]
+        for piece, own in zip(pieces, bases, strict=True):
+            if own is not Basis.EMPTY or basis is Basis.LENGTH or path not in piece.counted:
+                continue
+            piece.counted[path] = basis, False, False
+            if basis is not Basis.SUM:
+                like = _NOTHING if other is None else other.readings[path].denominators[0]
+                piece.readings[path] = Reading(0, (), (replace(like, terms=0.0, divisor=0.0),))
+                piece.rules[path] = Rule(Join.MEAN, count=Count.TRACED)
+
+
+def _unlike(path: Path, pieces: Sequence[Piece]) -> bool:
+    """This is true if a scalar's means are out of proportion. Counts on a device cost one wait."""
+    rows = [own for piece in pieces if (own := piece.denominators.get(path))]
+    if len(set(map(len, rows))) != 1:
+        return bool(rows)
+    counts = (each.terms for own in rows for each in own if isinstance(each.terms, Tensor))
+    device = next((count.device for count in counts), CPU)
+    return not in_proportion(list(zip(*rows, strict=True)), device)
 
 
 def _order(schedule: Schedule) -> list[int]:

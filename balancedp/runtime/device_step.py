@@ -90,8 +90,10 @@ def forward_piece(
             request.run(spec, replica, leaves, piece)
         if shard.access is not None:
             piece.value = map_tensors(piece.value, with_memory, result=True)
-    except BaseException:
+    except BaseException as error:
         replica.release()
+        if request.whole is not None:
+            error.add_note(f"in batches[{shard.cuts[start].piece.batch}]")
         raise
     finally:
         shard.incoming.end_pass()

@@ -252,7 +252,7 @@ def corrections(
     total = _divisor(devices, first_device, partial=partial)
     if total is None:
         return [1.0] * len(devices)
-    guesses = [each.guess for each in devices if each.guess is not None]
+    guesses = [1.0 if each.guess is None else each.guess for each in devices]
     if isinstance(total, Tensor):
         return stacked(guesses, first_device, total.dtype) / total
     return [float(guess) / total for guess in guesses]

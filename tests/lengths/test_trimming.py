@@ -146,6 +146,32 @@ def test_a_module_that_depends_on_its_padding_keeps_it(sim, route, body):
             check(model, twin, route, batch)
 
 
+@pytest.mark.parametrize("hidden_by", ["zeros", "bfloat16"])
+def test_a_dependence_that_the_loss_does_not_show(sim, hidden_by):
+    net = build(mean_pooling)[0]
+    nn.init.normal_(net.net[2].weight, std=0 if hidden_by == "zeros" else 1e-3)
+    model = sim.wrap(net if hidden_by == "zeros" else net.bfloat16(), trim_padding=True)
+    with pytest.warns(UserWarning, match="depends on its padding"):
+        model.forward_backward(**padded())
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_second_text_keeps_its_tokens(sim, masked):
+    def body(self, input_ids, attention_mask, other_ids, other_mask=None):
+        mask = other_ids != 0 if other_mask is None else other_mask
+        texts = (input_ids, attention_mask), (other_ids, mask)
+        first, second = ((hidden_states(self, *t) * t[1][..., None]).sum(1) for t in texts)
+        return (first * second).mean()
+
+    (net, twin, passes), (ids, mask, _) = build(body), padded().values()
+    other = mask.clone()
+    other[mask.sum(1).argsort()[12], :60] = 1  # no probe takes this sample
+    batch = {"input_ids": ids, "attention_mask": mask, "other_ids": (ids % 10 + 1) * other}
+    batch |= {"other_mask": other.double()} if masked else {}
+    check(sim.wrap(net, trim_padding=True), twin, "forward_backward", batch)
+    assert passes.tokens() < ids.numel()
+
+
 def test_flattened_outputs_keep_their_padding(sim):
     net, twin, _ = build(lambda self, **batch: tagger(self, **batch).flatten(0, 1))
     batch = padded()

@@ -68,6 +68,39 @@ def test_each_way_to_write_a_loss_is_weighted_as_in_one_batch(sim, kind):
     check(sim.wrap(net), twin, batches, [MEANS[kind](*joined)], [1])
 
 
+@pytest.mark.parametrize(
+    "zero", [lambda o: o.sum() * 0, lambda o: o.new_zeros(()).requires_grad_()]
+)
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_guard_against_a_batch_without_labels(sim, zero, count):
+    def loss_fn(output, target):
+        return F.cross_entropy(output.mT, target) if (target >= 0).any() else zero(output)
+
+    (net, twin, _), (batches, counts) = build(), packed_rows()
+    pairs = [tuple(batch.values()) for batch in batches[:count]]
+    model = sim.wrap(net, shares=(1, 1), loss_fn=loss_fn)
+    check(model, twin, pairs, [twin(**batch) for batch in batches[:count]], counts[:count])
+
+
+@pytest.mark.parametrize("term", [torch.sum, torch.mean])
+def test_terms_that_count_differently_are_warned_of(sim, term):
+    def loss_fn(output, target):
+        return F.cross_entropy(output.mT, target) + term(output.square())
+
+    pairs = [tuple(batch.values()) for batch in packed_rows()[0][2:]]
+    with pytest.warns(UserWarning, match="terms of the loss count the batches differently"):
+        sim.wrap(build()[0], loss_fn=loss_fn).forward_backward_many(pairs)
+
+
+def test_rows_of_vectors_count_by_their_tokens(sim):
+    def loss_fn(output, target):
+        return F.mse_loss(output, target) + output.abs().mean()
+
+    (net, twin), batches = twins(mlp()), [(rand(1, n, 6), rand(1, n, 5)) for n in (2, 30, 5)]
+    x, y = (torch.cat(each, 1) for each in zip(*batches, strict=True))
+    check(sim.wrap(net, loss_fn=loss_fn), twin, batches, [loss_fn(twin(x), y)], [1])
+
+
 def test_a_loss_that_is_divided_already_adds_up(sim):
     def body(self, input_ids, labels, num_items_in_batch):
         return per_token(self, input_ids, labels)[0].sum() / num_items_in_batch
@@ -233,7 +266,7 @@ def test_a_failure_in_any_batch_leaves_the_gradients_and_buffers(sim, bad):
     check(model, twin, batches, [F.mse_loss(twin(x), y) for x, y in batches], [1] * 4)
     before = [buffer.clone() for buffer in net.buffers()]
     batches[bad] = rand(3, 7), rand(3, 5)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=rf"in batches\[{bad}\]"):
         model.forward_backward_many(batches)
     same_gradients(net, twin)
     assert all(map(torch.equal, before, net.buffers()))

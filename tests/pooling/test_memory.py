@@ -177,6 +177,14 @@ def test_full_devices_trade_weights_and_gradients_follow():
     same_gradients(net, twin)
 
 
+def test_parameters_that_share_memory_stay_together():
+    net = tower().to("sim:0")
+    for layer in net.net[1:3]:
+        layer.weight.data = net.net[0].weight.data
+    pooled(net)
+    assert len({layer.weight.data_ptr() for layer in net.net[:3]}) == 1 and "sim:1" in owners(net)
+
+
 def test_a_run_resumes_on_other_devices():
     net, twin = twins(tower())
     model = pooled(net, loss_fn=F.mse_loss)
@@ -246,6 +254,7 @@ def test_to_brings_the_parameters_back_and_the_option_spreads_them_again():
     net, twin = twins(tower())
     model, x = pooled(net, loss_fn=F.mse_loss), rand(4, WIDTH)
     same(model.cpu().module(x), twin(x))
+    assert not any("forward" in vars(layer) for layer in net.modules())
     vector = nn.utils.parameters_to_vector(model.to("sim:0").parameters())
     same(vector, nn.utils.parameters_to_vector(twin.parameters()), 0)
     same_training(model, twin, "call")

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import types
 import warnings
 
@@ -377,7 +378,7 @@ class ByHand(nn.Module):
 def test_observers_are_named(sim, layer):
     with pytest.warns(UserWarning, match=r"'1\..*' from the batch|mixes samples") as seen:
         sim.wrap(nn.Sequential(nn.Linear(6, 5), layer()))(torch.randn(16, 6))
-    assert any("from the batch" in str(each.message) for each in seen)
+    assert any(re.search(r"'1\..*' from the batch", str(each.message)) for each in seen)
 
 
 def ticking(self, x):
