@@ -1,4 +1,4 @@
-"""This module gathers the ranks' values for a batch whose shards are unequal."""
+"""This module gathers a batch's metrics, whose shards are not of the script's batch size."""
 
 from typing import Any
 
@@ -24,9 +24,7 @@ def gather_unequal(data: Any, samples: int, usual: int, warn: Warn) -> Any:
 
     def joined(tensor: Tensor) -> Tensor:
         rows = tensor.detach().reshape(1) if tensor.dim() == 0 else tensor.detach()
-        # Scripts write loss.repeat(batch_size) to give each sample its batch's mean.
-        repeated = rows.shape == (usual,) and rows.is_floating_point() and len(rows.unique()) == 1
-        own = torch.tensor([[samples, len(rows), repeated]], device=rows.device)
+        own = torch.tensor([[samples, len(rows), _is_repeated(rows, usual)]], device=rows.device)
         counts, lengths, repeats = gather(own).T.tolist()
         parts = gather(_padded(rows, max(lengths))).unflatten(0, (len(counts), max(lengths)))
         if all(repeats) and tensor.dim():
@@ -40,6 +38,16 @@ def gather_unequal(data: Any, samples: int, usual: int, warn: Warn) -> Any:
     return recursively_apply(joined, data, error_on_other_type=True)
 
 
+def for_all_devices(data: Any, batch_size: int, devices: int) -> Any:
+    """One process's repeated loss stands for a batch on each device."""
+
+    def widened(tensor: Tensor) -> Tensor:
+        repeated = batch_size > 1 and _is_repeated(tensor, batch_size)
+        return tensor.repeat(devices) if repeated else tensor
+
+    return recursively_apply(widened, data)
+
+
 def gather_objects(data: Any, samples: int) -> Any:
     """A stand-in adds nothing."""
     return gather_object(data if samples else [])
@@ -51,6 +59,16 @@ def only_tensors(data: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _is_repeated(tensor: Tensor, batch_size: int) -> bool:
+    """Scripts write `loss.repeat(batch_size)` to give each sample its batch's mean.
+
+    Whole numbers are left out, since hits and counts are often equal by chance.
+    """
+    if tensor.shape != (batch_size,) or not tensor.is_floating_point():
+        return False
+    return bool((tensor == tensor[0]).all() & (tensor[0].frac() != 0))
 
 
 def _padded(rows: Tensor, length: int) -> Tensor:

@@ -16,9 +16,15 @@ from torch.utils.data import DataLoader, IterableDataset
 from balancedp.distributed.options import refuse_pooling
 from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.hardware.devices import parse_device
-from balancedp.integrations._accelerate_loaders import BalancedLoader, why_whole, widened
+from balancedp.integrations._accelerate_loaders import (
+    BalancedLoader,
+    JoinedBatches,
+    why_whole,
+    widened,
+)
 from balancedp.integrations._accelerate_metrics import (
     UNWEIGHTED,
+    for_all_devices,
     gather_objects,
     gather_unequal,
     only_tensors,
@@ -65,6 +71,7 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
         self._wrappers: list[InOneProcess | OnRanks] = []
         self._counted_processes = False  # the script has read num_processes
         self._most_samples = 0  # in a step so far, since an epoch's last may be short
+        self._left_whole: list[Any] = []  # the dataset of each loader that could not be widened
         self._joined: list[Any] = []  # the batch sampler of each loader that was widened
         super().__init__(*args, **kwargs)
         self._on_ranks = self.distributed_type != DistributedType.NO
@@ -172,6 +179,10 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
         return gather_unequal(tensor, loader.samples, usual, self._warn)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        batches = getattr(self.gradient_state.active_dataloader, "batch_sampler", None)
+        if isinstance(batches, JoinedBatches) and only_tensors(input_data):
+            usual = batches.batch_size // self.num_devices
+            input_data = for_all_devices(input_data, usual, self.num_devices)
         loader = self._unequal_loader()
         if loader is None or loader.samples is None:
             return super().gather_for_metrics(input_data, use_gather_object)
@@ -206,7 +217,7 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
             yield
 
     def free_memory(self, *objects: Any) -> Any:
-        self._wrappers, self._joined = [], []
+        self._wrappers, self._joined, self._left_whole = [], [], []
         return super().free_memory(*objects)
 
     def _check_launch(self) -> None:
@@ -283,6 +294,7 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
         if self.split_batches or self.num_devices == 1:
             return loader
         if why := why_whole(loader):
+            self._left_whole.append(loader.dataset)
             self._warn(
                 "whole",
                 f"A step has one batch, not one for each of the {self.num_devices} devices, "
@@ -295,7 +307,9 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
         return wide
 
     def _batches_in_step(self) -> int:
-        return self.num_devices if self._joined else 1
+        dataset = getattr(self.gradient_state.active_dataloader, "dataset", None)
+        whole = any(dataset is each for each in self._left_whole)
+        return self.num_devices if self._joined and not whole else 1
 
     def _why_equal(self, loader: Any) -> str | None:
         if self.dispatch_batches:

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 import simgpu
 import torch
+import torch.distributed as dist
 from distributed.ranks import Pool, on_ranks
 from models.available import library
 from reference import Around, mlp, rand, same, same_gradients
@@ -237,6 +238,8 @@ def check_mixed_precision(accelerator, dtype):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_in_one_process(sim, precision, monkeypatch):
+    if precision == "fp16" and accelerate.__version__.startswith("1.15."):
+        pytest.skip("accelerate 1.15 refuses fp16 on a simulated device")
     monkeypatch.setattr("accelerate.accelerator.is_bf16_available", lambda *_: True)
     scaler = functools.partial(torch.amp.GradScaler, "sim", init_scale=256)
     monkeypatch.setattr("accelerate.accelerator.get_grad_scaler", lambda *_: scaler())
@@ -349,7 +352,8 @@ def lora_script(accelerator, size, folder=None, stop=None, resume=0):
             rows.append((mean, len(latent)))
             if step == stop:
                 accelerator.save_state(folder)
-                accelerator.wait_for_everyone()
+                if dist.is_initialized():
+                    dist.barrier()  # accelerate 1.15's own would look for simulated devices
                 return unet, rows
     return unet, rows
 
@@ -424,6 +428,17 @@ def test_a_scheduler_sized_by_the_prepared_loader_advances_once(sim):
     assert scheduler.get_last_lr() == pytest.approx([0.3 * 4 / 5])
 
 
+def test_a_scheduler_advances_once_for_a_batch_that_was_not_joined(sim):
+    accelerator = in_one_process(sim)
+    _, optimizer, _, scheduler = accelerator.prepare(*parts(BATCH).values())
+    with pytest.warns(UserWarning, match="A step has one batch"):
+        loader = accelerator.prepare(DataLoader(samples(8), batch_sampler=[[0, 1], [2, 3, 4]]))
+    for _ in loader:
+        optimizer.step()
+        scheduler.step()
+    assert scheduler.get_last_lr() == pytest.approx([0.3 * 0.9**2])
+
+
 def test_split_batches_keeps_the_loaders_size(sim):
     accelerator = in_one_process(sim, dataloader_config=Configuration(split_batches=True))
     _, optimizer, loader, scheduler = accelerator.prepare(*parts(BATCH).values())
@@ -447,12 +462,22 @@ def test_a_stateful_loader_resumes_on_ranks(rank, tmp_path):
             seen.append(accelerator.gather_for_metrics(index).tolist())
             if len(seen) == stop:
                 accelerator.save_state(tmp_path)
-                accelerator.wait_for_everyone()
+                dist.barrier()
         return seen
 
     for stop in (2, 5):
         whole = run(stop)
         assert whole[:5] != whole[5:] and run(resume=True) == whole[stop:]
+
+
+def test_a_repeated_loss_counts_for_the_whole_batch_in_one_process(sim):
+    accelerator, dataset = in_one_process(sim), samples(19)
+    losses, hits = [], []
+    for x, _, _ in accelerator.prepare(DataLoader(dataset, BATCH)):
+        losses.append(accelerator.gather_for_metrics(x.mean().repeat(BATCH)))
+        hits.append(accelerator.gather_for_metrics(torch.ones(len(x) // 2)))
+    same(torch.cat(losses).mean(), dataset[:][0].mean())
+    assert list(map(len, hits)) == [4, 4, 1]
 
 
 @launched
