@@ -58,6 +58,22 @@ def test_qlora(sim, run, monkeypatch):
     assert re.search(r"sim:1 owns [\d.]+ MiB", printed) and "'A class definition" in printed
 
 
+def test_trl_sft(monkeypatch, capsys):
+    transformers, accelerate, _ = map(library, ("transformers", "accelerate", "trl"))
+    for loader in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
+        pretrained(loader, "distilbert/distilgpt2")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    main = runpy.run_path(str(EXAMPLES / "trl_sft.py"))["main"]
+    try:
+        main(["--devices", "cpu", "cpu", "--steps", "2", "--accumulation", "1", "--length", "16"])
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"^cpu\S* +1 +50%", printed, re.MULTILINE)) == 2
+    assert figure(printed, "after") < figure(printed, "before")
+
+
 def test_an_example_runs_as_it_is_on_this_machine():
     """A fresh process has no simulated devices."""
     command = [sys.executable, "-W", "error::UserWarning", EXAMPLES / "classifier.py"]

@@ -31,6 +31,7 @@ OTHERS = {"_make", "_fields", "_replace", "_exit", "_id", "_n_gpu", "_accelerato
 OTHERS |= {"_redirection_through_forward", "_ddp_kwargs", "_profiled_", "_hf_hook"}
 OTHERS |= {"_forward_before_redirection", "_full_eval", "_keep_in_fp32_modules", "_MAPPING_NAMES"}
 OTHERS |= {"_dataloaders", "_schedulers", "_non_blocking", "_is_accelerate_prepared"}
+OTHERS |= {"_prepare_inputs", "_metrics", "_original_forward", "_dataset"}
 SUFFIXES = {"_like", "_orig", "_v"}  # of operations, and of parameters that torch documents
 
 

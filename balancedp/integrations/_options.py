@@ -7,6 +7,7 @@ from typing import Any
 from balancedp.parallel import BalancedDataParallel
 
 NAMES = tuple(inspect.signature(BalancedDataParallel.__init__).parameters)[2:]
+DEFAULTS = dict(BalancedDataParallel.__init__.__kwdefaults__ or {})
 
 
 def check_options(adapter: str, options: Mapping[str, Any], **refused: str) -> None:

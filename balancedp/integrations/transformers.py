@@ -3,16 +3,21 @@
 import contextlib
 import copy
 import gc
-import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import Trainer
 
-from balancedp.integrations._options import NAMES, check_options
-from balancedp.parallel import BalancedDataParallel
+from balancedp.distributed import options as rank_options
+from balancedp.integrations._options import DEFAULTS, NAMES, check_options, refuse
+from balancedp.integrations._trainer.devices import DeviceWindows
+from balancedp.integrations._trainer.ranks import RankWindows
+from balancedp.integrations._trainer.results import WholeResults
+from balancedp.integrations._trainer.speeds import RankSpeeds
+from balancedp.integrations._trainer.window import WindowRunner
+from balancedp.request.warn import WarnOnce
 
 __all__ = ["BalancedTrainer"]
 
@@ -20,13 +25,15 @@ __all__ = ["BalancedTrainer"]
 class BalancedTrainer(Trainer):
     """This `Trainer` trains as one device would with the whole batch.
 
-    It takes `Trainer`'s arguments and, by keyword, `BalancedDataParallel`'s. A batch has
-    `per_device_train_batch_size` samples times the number of devices. `wrapper` is the
-    `BalancedDataParallel`, for `plan` and `report()`.
+    It takes `Trainer`'s arguments and, by keyword, `BalancedDataParallel`'s. A step has
+    `per_device_train_batch_size` samples times the number of devices or ranks, times
+    `gradient_accumulation_steps`. `wrapper` has `plan`, `report()` and `report_dict()`.
+    Put it first among the bases to balance another subclass of `Trainer`.
     """
 
-    wrapper: "_WholeResults"
-    _prepared: nn.Module  # the wrapper, with accelerate's autocast
+    wrapper: Any  # a WholeResults in one process, and a RankSpeeds under a launcher
+    _prepared: Any = None  # the wrapper, with accelerate's autocast and any DDP
+    _runner: WindowRunner | None = None  # during train()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._options = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
@@ -36,12 +43,41 @@ class BalancedTrainer(Trainer):
             loss_fn="Let the model compute the loss, or pass compute_loss_func.",
             output_device="Trainer needs the results on the first device.",
         )
-        super().__init__(*args, **kwargs)
-        if self.args.world_size > 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
+        self._warn = WarnOnce()
+        with contextlib.ExitStack() as self._constructing:
+            super().__init__(*args, **kwargs)
+        del self._constructing
+        self.args = copy.copy(self.args)  # another Trainer may be given the same ones
+        parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or parallel > 1:
             raise ValueError(
-                "BalancedTrainer drives every device from one process, but these arguments are "
-                "for a distributed run. Start the script with python, without deepspeed or fsdp."
+                "BalancedTrainer needs a whole model on each device, but these arguments divide it "
+                "or its sequences. Leave out deepspeed, fsdp and parallelism_config. For a model "
+                "that does not fit, pass pool_memory=True and start the script with python."
             )
+        if self.args.world_size > 1:
+            self._set_up_ranks()
+        else:
+            self._set_up_devices()
+
+    def _set_up_ranks(self) -> None:
+        rank_options.refuse_pooling(self._options.pop("pool_memory", False))
+        refused = {
+            "device_ids": "The launcher gives each rank its device.",
+            "sync_batchnorm": "Convert the model with nn.SyncBatchNorm.convert_sync_batchnorm.",
+        }
+        given = {name: value for name, value in self._options.items() if value}
+        refuse("Under a launcher, BalancedTrainer", given, refused)
+        ranks, model = self.args.world_size, cast(nn.Module, self.model)
+        settings = rank_options.check(model, DEFAULTS | given, ranks)
+        self.wrapper = RankSpeeds(ranks, settings.shares)
+        for name in {"max_micro_batch", "reserve_memory"} & set(given):
+            if isinstance(given[name], Sequence):
+                given[name] = given[name][self.args.process_index]
+        self._options = {name: value for name, value in given.items() if name != "shares"}
+        self.args.average_tokens_across_devices = True  # or the loss would depend on the split
+
+    def _set_up_devices(self) -> None:
         for half in ("fp16", "bf16") if self._options.get("pool_memory") else ():
             if getattr(self.args, f"{half}_full_eval"):
                 raise ValueError(
@@ -51,22 +87,57 @@ class BalancedTrainer(Trainer):
         if self.args.device.type == "cpu":
             self._options["device_ids"] = self._options.get("device_ids") or ["cpu"]
         self.model_wrapped = self._wrap_anew(self.model)
-        self.args = copy.copy(self.args)  # another Trainer may be given the same ones
         self.args._n_gpu = max(1, len(self.wrapper.device_ids))
         self._train_batch_size = self.args.train_batch_size
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if "_constructing" in vars(self) and self.args.n_gpu > 1:
+            self._constructing.enter_context(self._as_one_device())  # TRL refuses several
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
-        # Logits are most of the traffic and of the first device's memory, and are seldom needed.
-        outside = self.label_smoother is not None or self.compute_loss_func is not None
-        self.wrapper.has_loss = not outside
-        self.wrapper.loss_only = not (return_outputs or outside)
+        inherited: Any = super().compute_loss
+        wrapper = self._wrapper_in(model)
+        with self._as_one_device():
+            if wrapper is None or inherited.__func__ is not Trainer.compute_loss:
+                return inherited(model, inputs, return_outputs, *args, **kwargs)
+            # Logits are most of the traffic and of the first device's memory, and seldom needed.
+            outside = self.label_smoother is not None or self.compute_loss_func is not None
+            wrapper.has_loss, wrapper.loss_only = not outside, not (return_outputs or outside)
+            try:
+                return inherited(model, inputs, return_outputs, *args, **kwargs)
+            finally:
+                wrapper.has_loss = wrapper.loss_only = False
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update({f"balance/{k}": v for k, v in self.wrapper.report_dict().items()})
+        super().log(logs, *args, **kwargs)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.world_size == 1 and self.args.n_gpu == 1:
+            return super()._inner_training_loop(*args, **kwargs)
+        kind = RankWindows if self.args.world_size > 1 else DeviceWindows
+        self._runner = kind(self, self._warn)
         try:
-            with self._as_one_device():
-                return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
+            with self._runner.installed():
+                return super()._inner_training_loop(*args, **kwargs)
         finally:
-            self.wrapper.has_loss = self.wrapper.loss_only = False
+            self._runner = None
+
+    def _run_epoch(self, model: nn.Module, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        if self._runner is not None:
+            self._runner.set_epoch(epoch)
+        return super()._run_epoch(model, epoch, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        control = self.control
+        due = control.should_log or control.should_save or control.should_evaluate
+        if due and isinstance(self._runner, RankWindows):
+            self._runner.merge_metrics()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         with self._as_one_device():
@@ -75,21 +146,33 @@ class BalancedTrainer(Trainer):
     @contextlib.contextmanager
     def _as_one_device(self) -> Iterator[None]:
         """Trainer's corrections for nn.DataParallel would scale a loss that is already whole."""
-        devices, self.args._n_gpu = self.args._n_gpu, 1
+        args = self.args
+        devices, args._n_gpu = args._n_gpu, min(args._n_gpu, 1)
         try:
             yield
         finally:
-            self.args._n_gpu = devices
+            args._n_gpu = devices
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         # A pooled model may not fit there, and the wrapper takes it from wherever it is.
         if device.type == "cpu" or not self._options.get("pool_memory"):
             super()._move_model_to_device(model, device)
 
-    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        # Each evaluation asks again, and a new wrapper would have to measure the devices again.
-        same = model is self._prepared or model is self.wrapper.module
-        return self._prepared if same else self._wrap_anew(model)
+    def _wrap_model(
+        self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.args.world_size == 1:
+            # Each evaluation asks again, and a new wrapper would have to measure the devices again.
+            same = model is self._prepared or model is self.wrapper.module
+            return self._prepared if same else self._wrap_anew(model)
+        if not (training and self._options and model is self.model):
+            return super()._wrap_model(model, training, *args, **kwargs)
+        local = WholeResults(model, device_ids=[self.args.device], **self._options)
+        return self.accelerator.prepare_model(local)
+
+    def _wrapper_in(self, model: Any) -> WholeResults | None:
+        outermost = (module for _, module in zip(range(3), model.modules(), strict=False))
+        return next((each for each in outermost if isinstance(each, WholeResults)), None)
 
     def _wrap_anew(self, model: Any) -> nn.Module:
         if isinstance(model, nn.DataParallel):
@@ -104,7 +187,7 @@ class BalancedTrainer(Trainer):
             del self.wrapper, self._prepared
             self.callback_handler.model = model
             gc.collect()
-        self.wrapper = _WholeResults(model, loss_fn=_select, **self._options)
+        self.wrapper = WholeResults(model, **self._options)
         first = self.wrapper.src_device_obj
         if first != self.args.device:
             raise ValueError(
@@ -120,35 +203,3 @@ class BalancedTrainer(Trainer):
         )
         self._prepared = prepared
         return prepared
-
-
-class _WholeResults(BalancedDataParallel[nn.Module]):
-    """This wrapper returns the whole batch's scalars, not one for each device.
-
-    It treats them as results of `loss_fn` are treated.
-    """
-
-    has_loss = loss_only = False  # what compute_loss expects of the call, and needs
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "target" in kwargs:  # the model's own, which loss_fn would take
-            call = inspect.signature(self.module.forward).bind(*args, **kwargs)
-            call.apply_defaults()
-            args, kwargs = call.args, call.kwargs
-        output = super().forward(*args, **kwargs, target=self.loss_only)
-        keyed = isinstance(output, Mapping)
-        loss = output.get("loss") if keyed else output[0] if self.has_loss else None
-        if not isinstance(loss, Tensor) or loss.shape != (len(self.device_ids),):
-            return output
-        # The outputs were gathered first, so there is an entry for each device after all.
-        loss = loss.mean() if kwargs.get("num_items_in_batch") is None else loss.sum()
-        if not keyed:
-            return (loss, *output[1:])
-        output["loss"] = loss
-        return output
-
-
-def _select(output: Any, loss_only: bool) -> Any:
-    if loss_only and isinstance(output, Mapping):
-        return {"loss": output["loss"]} if "loss" in output else output
-    return output[:1] if loss_only and isinstance(output, tuple | list) else output

@@ -14,6 +14,7 @@ from models.available import library
 from balancedp.integrations._trainer.speeds import RankSpeeds
 
 accelerate = library("accelerate")
+CACHED = "CachedMultipleNegativesRankingLoss"
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
@@ -22,18 +23,19 @@ def launched(rank):
     """The environment is torchrun's, and accelerate finds the process group ready."""
     names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     names |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
-    with mock.patch.dict(os.environ, {k: str(v) for k, v in names.items()}):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "BalancedTrainer")
-            try:
-                yield
-            finally:
-                accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    environment = {name: str(value) for name, value in names.items()}
+    with mock.patch.dict(os.environ, environment), warnings.catch_warnings():
+        warnings.filterwarnings("error", "BalancedTrainer")
+        try:
+            yield
+        finally:
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def train(rank, name, folder, batch, steps, changes=(), resumes=False, **options):
     options, results = {"shares": [3, 1], **options}, []
-    with launched(rank):
+    # safetensors knows no simulated devices.
+    with launched(rank), mock.patch("peft.peft_model.infer_device", lambda: "cpu"):
         for checkpoint in (None, folder / "checkpoint-2")[: 1 + resumes]:
             trainer = build(name, folder, batch, steps, changes=SAVING | dict(changes), **options)
             results.append(outcome(trainer, checkpoint))
@@ -59,9 +61,10 @@ def test_it_ends_at_one_devices_weights_and_resumes(pool, alone, tmp_path, name,
     expected = alone(name, 2 * batch, steps, changes=changes)
     sizes = {"batch": batch, "steps": steps, "changes": changes}
     for found, resumed in pool.run(2, train, name=name, folder=tmp_path, resumes=True, **sizes):
-        tokens = "num_input_tokens_seen" if name == "plain" else "num_tokens"
-        same_outcome(found, expected, ("loss", "epoch", tokens))
-        same_outcome(resumed, expected, ("loss", tokens))
+        # TRL counts the padding of packed rows, and starts from 0 on resuming.
+        tokens = {"plain": ["num_input_tokens_seen"], "sft lora": ["num_tokens"]}.get(name, [])
+        same_outcome(found, expected, ["loss", "epoch", *tokens])
+        same_outcome(resumed, expected, ["loss", "epoch"])
         assert first_step(found) == [0.75, 0.25]
 
 
@@ -89,6 +92,18 @@ def test_trimming_and_micro_batches_on_each_rank(pool, alone, tmp_path):
     options = {"batch": 4, "steps": 1, "trim_padding": True, "max_micro_batch": [2, 1]}
     for [found] in pool.run(2, train, name="plain", folder=tmp_path, **options):
         same_outcome(found, expected)
+
+
+def train_encoder(rank, folder):
+    with launched(rank):
+        return outcome(trainers.encoder(CACHED, folder, 4, 2, shares=[3, 1]))
+
+
+def test_a_cached_loss_of_sentence_transformers(pool, alone, tmp_path):
+    expected = outcome(trainers.encoder(CACHED, tmp_path, 4, 4, stock=True))
+    for found in pool.run(2, train_encoder, folder=tmp_path):
+        same_outcome(found, expected)
+        assert first_step(found, "passes") == [3, 1]
 
 
 def train_with_clock(rank, folder):

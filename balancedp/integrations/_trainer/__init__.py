@@ -1,0 +1,1 @@
+"""This package has the parts of `BalancedTrainer`."""
