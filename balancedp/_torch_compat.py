@@ -127,12 +127,12 @@ def backward_pass_id() -> int:
 
 def is_partial_backward() -> bool:
     """This is true in `autograd.grad`, and in a `backward` that names its inputs."""
-    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+    return not torch.autograd._is_checkpoint_valid()
 
 
 def will_reach(node: Any) -> bool:
     """This is true if the running backward pass needs the gradient of the node's results."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined,no-any-return]
+    return torch._C._will_engine_execute_node(node)
 
 
 def node_age(node: Any) -> int:

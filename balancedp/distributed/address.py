@@ -8,13 +8,14 @@ import os
 import socket
 from typing import Any
 
-import torch.distributed as dist
+import torch
 
 _DISCARD = 9  # any port will do, since nothing is sent
 
 
 def master_of(store: Any) -> str | None:
     """The master is the host that every rank has reached already."""
+    dist: Any = torch.distributed  # whose stubs lack the stores
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")

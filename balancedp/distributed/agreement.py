@@ -4,11 +4,14 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from balancedp.batch.counting import Basis
 from balancedp.batch.rules import Count, Join, for_output, output_name
 from balancedp.distributed.channel import Channel
 from balancedp.distributed.rank_report import RankReport
 from balancedp.probe.result import ProbeResult
 from balancedp.request.request import Request
+from balancedp.request.warn import Warn
+from balancedp.runtime.dealt import SEVERAL, are_unlike
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,17 @@ def agree(
     return None
 
 
-def check_windows(reports: Sequence[RankReport]) -> None:
+def with_terms(reports: dict[int, RankReport]) -> dict[int, RankReport]:
+    """A window whose batches have no labels may return a constant 0, which counts for nothing."""
+    kept = {rank: report for rank, report in reports.items() if report.tracked}
+    bases = (each.piece.counted[path][0] for each in kept.values() for path in each.tracked)
+    return reports if not kept or Basis.LENGTH in bases else kept
+
+
+def check_windows(reports: Sequence[RankReport], warn: Warn) -> None:
     """Whole batches show their own rules, so there are no probes to compare."""
-    working = {rank: report.piece.counted for rank, report in enumerate(reports) if report.size}
+    counting = with_terms({rank: report for rank, report in enumerate(reports) if report.size})
+    working = {rank: report.piece.counted for rank, report in counting.items()}
     if not working:
         raise ValueError(
             "batches is empty on every rank. Pass at least one batch on one of them, or skip "
@@ -69,6 +80,10 @@ def check_windows(reports: Sequence[RankReport]) -> None:
                     f"{other} on rank {rank}, so they cannot be weighted as one. Return the same "
                     "results on every rank, and pass loss_count or reduction."
                 )
+    pieces = [report.piece for report in counting.values()]
+    for path in expected if len(pieces) > 1 else ():
+        if any(piece.counted[path][1] for piece in pieces) or are_unlike(path, pieces):
+            warn(("several", path), SEVERAL.format(name=output_name(path) if path else "the loss"))
 
 
 def _may_couple_unseen(request: Request, working: Sequence[RankReport]) -> bool:

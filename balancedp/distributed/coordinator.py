@@ -120,7 +120,7 @@ class SamplerCoordinator:
         candidates = [batch.times(rows) for batch, rows in offered]
         return SamplerStatus(positions, self.rank_shares.proposal, candidates)
 
-    def agree(self, everyone: Sequence[SamplerStatus], layout: Layout) -> None:
+    def agree(self, everyone: Sequence[SamplerStatus], layout: Layout | None = None) -> None:
         """This takes on rank 0's shares, from the first batch that no rank has issued yet."""
         starts, together = {}, True
         for serial in sorted({serial for each in everyone for serial in each.positions}):
@@ -130,7 +130,7 @@ class SamplerCoordinator:
                 starts[serial] = max(issued)
             else:  # a rank may be about to issue what another has issued already
                 together &= not issued
-        shares = everyone[0].proposal
+        shares, layout = everyone[0].proposal, layout or self.rank_shares.layout
         if (shares is not None or layout is not self.rank_shares.layout) and together:
             shares = shares or self.rank_shares.shares
             self.rank_shares.shares, self.rank_shares.proposal = shares, None

@@ -77,10 +77,10 @@ class RankGroupState:
             reports, timings, tokens, statuses = zip(
                 *self.channel.exchange(topic, own), strict=True
             )
-            self._layout = max(
+            self._layout = min(
                 (each.layout for each in reports if each.layout), default=self._layout
             )
-            self.coordinator.agree(statuses, self._layout or rank_shares.layout)
+            self.coordinator.agree(statuses, self._layout)
         self._first = statuses[0]
         if all(timings):
             self.timings = timings

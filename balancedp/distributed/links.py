@@ -51,7 +51,7 @@ def _sources(outputs: dict[int, _Output]) -> dict[int, list[int]]:
     oldest, found = node_age(outputs[order[0]].inner.node), dict[int, list[int]]()
     at: dict[Any, list[int]] = {}
     for k in order:
-        node = outputs[k].inner.node
+        node: Any = outputs[k].inner.node
         own, pending, seen = set[int](), [node], {None, node}
         while pending:
             for child, position in pending.pop().next_functions:

@@ -34,7 +34,11 @@ def as_one_piece(value: Any, pieces: Sequence[Piece], device: torch.device) -> P
         return pieces[0]
     whole = Piece(0, 0, sum(piece.size for piece in pieces), value)
     whole.external = any(piece.external for piece in pieces)
-    whole.counted = pieces[0].counted
+    for path, (basis, _, opaque) in pieces[0].counted.items():
+        whole.counted[path] = basis, any(piece.counted[path][1] for piece in pieces), opaque
+        rows = [own for piece in pieces if (own := piece.denominators.get(path))]
+        columns = zip(*rows, strict=False)
+        whole.denominators[path] = tuple(pooled(column, device) for column in columns)
     for path, reading in pieces[0].readings.items():
         columns = zip(*(piece.readings[path].denominators for piece in pieces), strict=True)
         sums = tuple(pooled(column, device) for column in columns)

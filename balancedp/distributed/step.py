@@ -15,7 +15,7 @@ from torch import Tensor
 from balancedp.batch.rules import Count, Join, OutputMismatchError, find_loss
 from balancedp.batch.tree import Path, tensors_in
 from balancedp.distributed.accumulate import AccumulatingExecutor
-from balancedp.distributed.agreement import agree, check_windows
+from balancedp.distributed.agreement import agree, check_windows, with_terms
 from balancedp.distributed.arrival import Arrival
 from balancedp.distributed.by_length import Layout
 from balancedp.distributed.group_state import RankGroupState
@@ -43,6 +43,7 @@ from balancedp.scheduler.schedule import Schedule, Strategy, can_fuse
 from balancedp.scheduler.timing import StepTimer
 
 _MOST_ROUNDS = 12  # each settles an output, so this many means that something else is wrong
+_PACKED = "its batch is one packed row, whose loss is not seen. Pass loss_fn or loss_count."
 _STAND_IN = (
     "This batch only stands in for an empty shard, and adds no gradient. If the script counts "
     "anything across the ranks, leave it out where sampler.stand_in is true, or pass "
@@ -235,9 +236,7 @@ class RankCall:
             return f"the number of samples is not known: {self._unsized} Or pass loss_count."
         gathered = self.request.goal is Goal.LOSS and not local.spec.loss_inside
         if self._arrival.layout is Layout.PACKED and self.request.caller.grad and not gathered:
-            return (
-                "its batch is one packed row, whose loss is not seen. Pass loss_fn or loss_count."
-            )
+            return _PACKED
         return None
 
     def _caution(self) -> None:
@@ -258,7 +257,7 @@ class RankCall:
             self._group.exchange(self.request, own, many=self._many),
         )
         if self._many:
-            check_windows(reports)
+            check_windows(reports, self._call.warn)
             return reports
         agreement = agree(
             self.request, self._group.channel, reports, prober.result, as_ddp=self._group.as_ddp
@@ -286,6 +285,7 @@ class RankCall:
         rank, warn = group.channel.rank, self._call.warn
         if self.together:
             counting = group.counting(request, reports)
+            counting = with_terms(counting) if self._many and not group.as_ddp else counting
             idle = rank not in counting
         else:
             counting = {rank: reports[0]}
@@ -306,7 +306,10 @@ class RankCall:
             if any(report.without_result for report in reports):
                 value = weighting.or_empty(value)
         self.row_factor = weighting.row_factor
-        doubts = [weighting.doubt, *(report.doubt for report in counting.values())]
+        # Beside another rank's several rows, one row is one sample.
+        packed = all(report.size == 1 for report in counting.values())
+        own = (r.doubt for r in counting.values() if packed or r.doubt != _PACKED)
+        doubts = [weighting.doubt, *own]
         if self.together:
             doubt = None if group.as_ddp else next(filter(None, doubts), None)
             group.record(reports, counting.keys(), doubt, warn)

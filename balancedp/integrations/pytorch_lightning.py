@@ -7,7 +7,8 @@ from balancedp.integrations._lightning_ddp import BalancedDDPMixin
 __all__ = ["BalancedDDPStrategy"]
 
 
-class BalancedDDPStrategy(BalancedDDPMixin, DDPStrategy):
+# For the type checker, the mixin derives from the other package's strategy.
+class BalancedDDPStrategy(BalancedDDPMixin, DDPStrategy):  # type: ignore[misc]
     """This is the "ddp" strategy with `BalancedDistributedDataParallel`, whose keywords it takes.
 
     The loss of `training_step` is taken to be a mean, unless `reduction` says otherwise.

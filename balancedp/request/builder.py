@@ -62,7 +62,9 @@ class RequestBuilder:
         names, window = self._positional_names(module), list[WholeBatch]()
         is_window = len(args) == 1 and isinstance(args[0], Window)
         for own in args[0] if is_window else ():
-            window.append(WholeBatch.of(Batch(*own, names, settings.batch_dims), settings.dim))
+            window.append(
+                WholeBatch.of(Batch(own[0], own[1], names, settings.batch_dims), settings.dim)
+            )
         if window:
             batch = max(window, key=lambda each: each.tokens).batch
         elif is_window:  # a rank may have no batches

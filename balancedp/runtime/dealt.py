@@ -25,7 +25,7 @@ _OPAQUE = (
     "forward_backward_many cannot see how {name} is made, so it weights the batches by their "
     "lengths. If it is a mean over tokens, pass loss_count; otherwise state reduction."
 )
-_SEVERAL = (
+SEVERAL = (
     "The terms of {name} count the batches differently, but forward_backward_many gives each batch "
     "one weight, that of the first mean. Join the batches for forward_backward, or choose the "
     "weight with loss_count."
@@ -102,7 +102,7 @@ def window_rules(schedule: Schedule, pieces: Sequence[Piece]) -> tuple[Rules, di
     dealt, warnings = [each for own in schedule.deal for each in own], dict[Hashable, str]()
     _settle_empty_ones(pieces)
     for path, (basis, _, _) in pieces[0].counted.items():
-        several = any(piece.counted.get(path, _NONE)[1] for piece in pieces) or _unlike(
+        several = any(piece.counted.get(path, _NONE)[1] for piece in pieces) or are_unlike(
             path, pieces
         )
         for each, piece in zip(dealt, pieces, strict=True):
@@ -120,7 +120,7 @@ def window_rules(schedule: Schedule, pieces: Sequence[Piece]) -> tuple[Rules, di
                     f"{name} has several denominators. Pass smaller batches."
                 )
             if several and len(pieces) > 1:
-                warnings["several", path] = _SEVERAL.format(name=name)
+                warnings["several", path] = SEVERAL.format(name=name)
             if opaque and basis is Basis.LENGTH:
                 warnings["opaque", path] = _OPAQUE.format(name=name)
     partial = schedule.spec.partial
@@ -144,7 +144,7 @@ def _settle_empty_ones(pieces: Sequence[Piece]) -> None:
                 piece.rules[path] = Rule(Join.MEAN, count=Count.TRACED)
 
 
-def _unlike(path: Path, pieces: Sequence[Piece]) -> bool:
+def are_unlike(path: Path, pieces: Sequence[Piece]) -> bool:
     """This is true if a scalar's means are out of proportion. Counts on a device cost one wait."""
     rows = [own for piece in pieces if (own := piece.denominators.get(path))]
     if len(set(map(len, rows))) != 1:

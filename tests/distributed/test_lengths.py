@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import both_routes, mlp, rand, same, same_gradients
+from reference import Around, both_routes, mlp, rand, same, same_gradients
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -18,7 +18,7 @@ from balancedp.distributed import group_state
 from balancedp.distributed.by_length import Layout, cost_of, deal
 from balancedp.planning.plan import Granularity
 
-from .checks import count_all_reduces, everyones, padded_labels, token_loss, wrapped
+from .checks import count_all_reduces, everyones, mine, padded_labels, token_loss, wrapped
 from .ranks import on_ranks
 
 
@@ -83,6 +83,29 @@ def test_a_window_of_any_length_has_one_all_reduce(rank, counts, reduction):
         same(loss, expected)
     same_gradients(model.module, twin)
     assert buckets == [0, 0]
+
+
+@on_ranks(2)
+def test_a_window_without_labels_counts_for_nothing():
+    def guarded(output, target):
+        return F.cross_entropy(output, target, reduction=kind) if target.max() >= 0 else 0 * zero
+
+    x, zero = rand(7, 6), torch.zeros(()).double()
+    y = torch.randint(5, (7,)).masked_fill(torch.arange(7) < 3, -100)
+    for kind in ("mean", "sum"):
+        model, twin = wrapped(mlp(), loss_fn=guarded)
+        loss = model.forward_backward_many([(mine(x, (3, 4)), mine(y, (3, 4)))])
+        expected = F.cross_entropy(twin(x), y, reduction=kind)
+        expected.backward()
+        same(loss, expected)
+        same_gradients(model.module, twin)
+
+
+@on_ranks(2)
+def test_terms_that_count_the_ranks_differently_warn():
+    model, _ = wrapped(mlp(), loss_fn=lambda o, t: token_loss(o, t) + o.square().mean())
+    with pytest.warns(UserWarning, match="count the batches differently"):
+        model.forward_backward_many([(mine(rand(13, 7, 6)), mine(padded_labels(13, 7)))])
 
 
 @pytest.mark.parametrize("fault", ["forward", "backward", "malformed", "empty"])
@@ -199,6 +222,21 @@ def test_lengths_change_neither_the_global_batches_nor_the_state(rank):
     ):
         with pytest.raises(error, match=text):
             model.batch_sampler(range(41), 8, lengths=bad)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@on_ranks(2)
+def test_a_packed_row_counts_by_its_tokens_in_any_mean(inside):
+    net = Around(lambda m, x, target: F.mse_loss(m.net(x), target)) if inside else mlp()
+    model, twin = wrapped(net, loss_fn=None if inside else F.mse_loss, shares=[3, 1])
+    x, y = rand(16, 6), rand(16, 5)
+    for k, shard in enumerate(model.batch_sampler(x, 8, shuffle=False)):
+        loss = model.forward_backward(x[None, shard], target=y[None, shard])
+        rows = slice(8 * k, 8 * k + 8)
+        expected = twin(x[rows], y[rows]) if inside else F.mse_loss(twin(x[rows]), y[rows])
+        expected.backward()
+        same(loss, expected)
+        same_gradients(net, twin)
 
 
 @on_ranks(2)

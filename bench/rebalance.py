@@ -1,0 +1,156 @@
+"""This script races the distributed wrapper against transformers' batch_rebalance on stock DDP.
+
+    python bench/rebalance.py [loaded] [equal]
+
+Two gloo ranks, with a core each, train a small GPT-2 on the paragraphs of Python's own help.
+
+loaded    One busy process shares the second rank's core.
+equal     No load.
+
+batch_rebalance runs with 2 and with 4 micro-batches for each rank, and the target is against the
+faster. All contenders see the same global batches, and take turns, a few steps at a time. Use a
+quiet machine. The exit status is 1 if a target is missed.
+"""
+
+import contextlib
+import copy
+import itertools
+import os
+import re
+import statistics
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from multiprocessing.sharedctypes import Synchronized
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from common.racing import Step, median_ratio, race_steps
+from common.script import Findings, parse_parts, show
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Sampler
+from transformers import GPT2Config, GPT2LMHeadModel
+from transformers.trainer_pt_utils import BatchRebalanceSampler
+
+from balancedp import BalancedDistributedDataParallel
+from balancedp.cli.load import competing_load
+
+BATCH, LONGEST, VOCABULARY = 64, 256, 2048
+WARM_UP, TURN = 8, 2  # steps
+OURS = "balancedp"
+PARTS = {"loaded": (1, 1.2), "equal": (0, 0.97)}  # busy processes, and the target
+Batch = dict[str, Tensor]
+
+
+def paragraphs() -> list[Tensor]:
+    """Each word or sign is a token, so that no tokenizer need be downloaded."""
+    found = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
+    prose = sorted(text for text in found if text[:1].isupper() and text.endswith("."))
+    words = (re.findall(r"\w+|\S", text)[:LONGEST] for text in prose)
+    return [torch.tensor([zlib.crc32(word.encode()) % VOCABULARY for word in own]) for own in words]
+
+
+def padded(rows: list[Tensor]) -> Batch:
+    labels = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+    return {
+        "input_ids": labels.clamp(min=0),
+        "attention_mask": labels.ge(0).long(),
+        "labels": labels,
+    }
+
+
+def endless(data: list[Tensor], sampler: Sampler[list[int]]) -> Iterator[Batch]:
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        yield from DataLoader(data, batch_sampler=sampler, collate_fn=padded)
+
+
+def rebalanced(net: nn.Module, data: list[Tensor], micro_batches: int) -> Step:
+    """This is Trainer's step, with average_tokens_across_devices."""
+    model, lengths = DistributedDataParallel(net), list(map(len, data))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    sampler = BatchRebalanceSampler(lengths, BATCH, 2, micro_batches, seed=0, rank=dist.get_rank())
+    batches = endless(data, sampler)
+
+    def step() -> None:
+        window = list(itertools.islice(batches, micro_batches))
+        labels = sum(batch["labels"][:, 1:].ge(0).sum() for batch in window)
+        dist.all_reduce(labels)
+        for batch in window:
+            with contextlib.nullcontext() if batch is window[-1] else model.no_sync():
+                (2 * model(**batch, num_items_in_batch=labels).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def balanced(model: BalancedDistributedDataParallel, data: list[Tensor]) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    batches = endless(
+        data, model.batch_sampler(data, BATCH, drop_last=True, lengths=map(len, data))
+    )
+
+    def step() -> None:
+        model.forward_backward(**next(batches))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def race(rounds: int, target: float) -> Findings:
+    torch.manual_seed(0)
+    still = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    shape = {"n_positions": LONGEST, "n_embd": 128, "n_layer": 3, "n_head": 4}
+    config = GPT2Config(
+        vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, use_cache=False, **shape, **still
+    )
+    net, data = GPT2LMHeadModel(config), paragraphs()
+    peers = {f"batch_rebalance, {n}": rebalanced(copy.deepcopy(net), data, n) for n in (2, 4)}
+    model = BalancedDistributedDataParallel(net, trim_padding=True)
+    steps = peers | {OURS: balanced(model, data)}
+    for step in steps.values():
+        for _ in range(WARM_UP):
+            step()
+    seconds = race_steps(steps, rounds, TURN, dist.barrier)
+    for name, times in seconds.items():
+        yield f"{name:20}{1e3 * statistics.median(times):6.0f} ms", None
+    yield f"the last step's pieces: {model.plan.micro_batches}", None
+    gain, best = min((median_ratio(seconds[name], seconds[OURS]), name) for name in peers)
+    yield f"{gain:.3f}x {best} (target {target}x)", gain >= target
+
+
+def on_rank(
+    rank: int, rounds: int, target: float, cores: list[int], store: str, missed: Synchronized
+) -> None:
+    os.sched_setaffinity(0, [cores[rank]])
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    findings = list(race(rounds, target))
+    if rank == 0:
+        missed.value |= show(findings)
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    parts, rounds = parse_parts(__doc__, PARTS, 10)
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        sys.exit(f"The ranks need 2 cores, but this process has {len(cores)}.")
+
+    missed = torch.multiprocessing.get_context("spawn").Value("b", 0)
+    for part in parts:
+        print(f"{part} (CPU, torch {torch.__version__})", flush=True)
+        busy, target = PARTS[part]
+        with tempfile.TemporaryDirectory() as folder, competing_load(cores[1:2], busy):
+            arguments = rounds, target, cores, f"{folder}/store", missed
+            torch.multiprocessing.spawn(on_rank, arguments, nprocs=2)
+    return missed.value
+
+
+if __name__ == "__main__":
+    sys.exit(main())
