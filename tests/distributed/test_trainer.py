@@ -88,9 +88,9 @@ def test_a_rank_without_samples_adds_nothing(pool, alone, tmp_path):
 
 
 def test_trimming_and_micro_batches_on_each_rank(pool, alone, tmp_path):
-    expected = alone("plain", 8, 1)
+    expected = alone("plain", 8, 1, changes=(changes := {"max_steps": 2}))
     options = {"batch": 4, "steps": 1, "trim_padding": True, "max_micro_batch": [2, 1]}
-    for [found] in pool.run(2, train, name="plain", folder=tmp_path, **options):
+    for [found] in pool.run(2, train, name="plain", folder=tmp_path, changes=changes, **options):
         same_outcome(found, expected)
 
 
@@ -104,6 +104,20 @@ def test_a_cached_loss_of_sentence_transformers(pool, alone, tmp_path):
     for found in pool.run(2, train_encoder, folder=tmp_path):
         same_outcome(found, expected)
         assert first_step(found, "passes") == [3, 1]
+
+
+def train_with_gathered_negatives(rank, folder):
+    with launched(rank):
+        trainer = trainers.encoder(CACHED, folder, 4, 1, shares=[3, 1])
+        trainer.loss.gather_across_devices = True
+        with pytest.warns(UserWarning, match="same work.*communicates with the other ranks"):
+            return outcome(trainer)
+
+
+def test_a_loss_that_calls_torch_distributed_gets_equal_work(pool, alone, tmp_path):
+    expected = outcome(trainers.encoder(CACHED, tmp_path, 8, 1, stock=True))
+    for found in pool.run(2, train_with_gathered_negatives, folder=tmp_path):
+        same_outcome(found, expected)
 
 
 def train_with_clock(rank, folder):

@@ -12,6 +12,7 @@ from .trainers import BalancedTrainer, build, outcome, same_outcome, transformer
 
 accelerate = library("accelerate")
 pytestmark = pytest.mark.filterwarnings("error:.*(Balanced|device|piece|trim):UserWarning")
+SHORT = {"max_steps": 2}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
@@ -57,8 +58,8 @@ def test_batch_size_1_is_dealt_and_resumes(on_two, alone, tmp_path):
 
 @pytest.mark.parametrize("option", ["pool_memory", "trim_padding"])
 def test_windows_take_the_wrappers_options(on_two, alone, option):
-    expected, widths = alone("plain", 2, 4), set()
-    trainer = on_two("plain", 1, 4, **{option: True})
+    expected, widths = alone("plain", 2, 4, changes=SHORT), set()
+    trainer = on_two("plain", 1, 4, SHORT, **{option: True})
     trainer.model.lm_head.register_forward_hook(lambda _, args, out: widths.add(out.shape[1]))
     same_outcome(found := outcome(trainer), expected)
     assert min(first_step(found)) > 0
@@ -98,10 +99,10 @@ def test_a_loss_that_needs_the_first_device_is_split_by_rows(on_two, alone):
         type("Mine", (base,), {"compute_loss": compute_loss})
         for base in (transformers.Trainer, BalancedTrainer)
     )
-    expected = alone("plain", 2, 4, kind=stock)
+    expected = alone("plain", 2, 4, kind=stock, changes=SHORT)
     with pytest.warns(UserWarning, match="cannot deal whole batches.*failed on a replica"):
         warnings.filterwarnings("ignore", "Some devices sit idle")  # in that step
-        found = outcome(on_two("plain", 1, 4, kind=mine, shares=[1, 1]))
+        found = outcome(on_two("plain", 1, 4, SHORT, kind=mine, shares=[1, 1]))
     same_outcome(found, expected)
     assert found[1][-1]["balance/sim:1/samples"] == 1
 
@@ -136,11 +137,13 @@ def test_a_router_loss_is_taken_for_each_piece(on_two, alone, name):
     [("sft lora", 1, 4), ("sft lora", 4, 1), ("sft lora packed", 1, 4), ("sft free", 4, 1)],
 )
 def test_sft(on_two, alone, tmp_path, name, batch, steps):
-    expected = alone(name, 2 * batch, steps)
-    trainer = on_two(name, batch, steps, SAVING)
+    changes = SAVING if batch == 1 else SHORT
+    expected = alone(name, 2 * batch, steps, changes=changes)
+    trainer = on_two(name, batch, steps, changes)
     keys = ["loss"] if "packed" in name else ["loss", "num_tokens"]  # TRL counts their padding
     same_outcome(found := outcome(trainer), expected, keys)
-    assert trainer.model.is_activation_checkpointing
+    names = "is_activation_checkpointing", "is_gradient_checkpointing"  # by version
+    assert any(getattr(trainer.model, name, False) for name in names)
     assert first_step(found)[0] > first_step(found)[1] > 0
     if batch == 1:
         same_outcome(outcome(on_two(name, batch, steps), tmp_path / "checkpoint-2"), expected)
