@@ -22,6 +22,7 @@ from common.fullscale import WORKLOADS
 from common.script import Findings, parse_parts, show
 from common.workload import Batch, Device, Workload
 from suite.contenders import Contender, Swap
+from suite.results import Turn
 from suite.simulation import Simulation
 from torch import Tensor
 
@@ -30,6 +31,7 @@ from balancedp.planning.lengths import deal_batches, deal_samples, rounded_up
 
 MOST_SECONDS, LEAST_SHARE = 2e-3, 0.85
 WINDOW, WARM_UP = 16, 4
+SLOW_CARDS = 10  # a dilation that shows the plan apart from the host's speed
 
 
 def planner(rounds: int) -> Findings:
@@ -85,14 +87,24 @@ def window(rounds: int) -> Findings:
         with machine.ideal():
             alone.append(Loop(machine, workload, index).turn(rounds).busy_seconds[index])
         machine.collect()
-    ideal, many = 1 / sum(1 / seconds for seconds in alone), Many(machine, workload)
-    many.warm_up(WARM_UP)
-    turn = many.turn(rounds)
-    busy = " and ".join(f"{seconds / turn.seconds:.0%}" for seconds in turn.busy_seconds)
+    ideal = 1 / sum(1 / seconds for seconds in alone)
     yield f"the ideal is {ideal * 1e3:.0f} ms; the best card alone, {ideal / min(alone):.0%}", None
-    yield f"the cards were busy for {busy} of the time, last with {turn.sizes} samples", None
-    share = ideal / turn.seconds
-    yield f"forward_backward_many: {share:.0%} (target {LEAST_SHARE:.0%})", share >= LEAST_SHARE
+    for dilation, target in (workload.dilation, LEAST_SHARE), (SLOW_CARDS, None):
+        turn = _windows(machine, replace(workload, dilation=dilation), rounds)
+        busy = " and ".join(f"{seconds / turn.seconds:.0%}" for seconds in turn.busy_seconds)
+        text = f"cards slowed {dilation}x: {ideal / turn.seconds:.0%}, busy for {busy}"
+        if target is None:
+            yield text, None
+        else:
+            yield f"{text} (target {target:.0%})", ideal / turn.seconds >= target
+
+
+def _windows(machine: Simulation, workload: Workload, rounds: int) -> Turn:
+    machine.collect()
+    machine.prepare(workload)
+    many = Many(machine, workload)
+    many.warm_up(WARM_UP)
+    return many.turn(rounds)
 
 
 def main() -> int:

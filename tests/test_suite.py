@@ -85,7 +85,8 @@ def test_a_quick_run_reports_every_workload_and_contender(labels, tmp_path):
         assert f"Batches of {batch} in {precision}" in tables
         cells = [cell.strip() for cell in row.strip("|").split("|")]
         assert cells[:4] == [result["evidence"], result["rig"], result["workload"], batch]
-        assert cells[-2] == f"{result['contenders']['forward_backward']['share_of_ideal']:.0%}"
+        share = result["contenders"]["forward_backward"]["share_of_ideal"]
+        assert cells[4 + CONTENDERS.index("forward_backward")] == f"{share:.0%}"
 
 
 def test_each_contender_has_exactly_a_cards_memory(tmp_path):

@@ -83,7 +83,8 @@ def test_a_reader_that_has_gone_causes_no_traceback():
 @pytest.mark.parametrize("arguments", [["--help"], ["devices", "--json"]])
 def test_a_file_that_cannot_grow_gets_one_line(arguments, tmp_path):
     def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        # An import may test the temporary folder with a few bytes.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8, 8))
 
     with (tmp_path / "out").open("w") as stdout:
         result = python("-E", "-B", "-m", "balancedp", *arguments, stdout=stdout, preexec_fn=limit)
