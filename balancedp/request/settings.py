@@ -200,8 +200,8 @@ def _reduction(reduction: Any, has_loss: bool) -> ReductionOption:
         if not isinstance(value, str) or value not in _REDUCTIONS:
             raise ValueError(
                 f"reduction must be one of {', '.join(map(repr, _REDUCTIONS))}, or a dict of "
-                f"these by output key, got {value!r}. Only the distributed wrapper takes 'ddp', and "
-                "only for all outputs."
+                f"these by output key, got {value!r}. Only the distributed wrapper takes 'ddp', "
+                "and only for all outputs."
             )
     if "gather" in values and not has_loss:
         raise ValueError(
