@@ -11,23 +11,20 @@ is 1 if a target is missed.
 """
 
 import itertools
-import os
 import statistics
 import sys
-import tempfile
-from multiprocessing.sharedctypes import Synchronized
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from common.models import cross_entropy
 from common.racing import Step, race_steps
-from common.script import Findings, parse_parts, show
+from common.script import Findings
+from common.two_ranks import run_parts
 from distributed import BATCH, LENGTH, TURN, VOCABULARY, WARM_UP, network, speed_up
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from balancedp.cli.load import competing_load
 from balancedp.integrations.accelerate import BalancedAccelerator
 
 PARTS = {"loaded": (1, 1.25), "equal": (0, 0.97)}  # busy processes, and the target
@@ -70,34 +67,5 @@ def race(rounds: int, target: float) -> Findings:
     yield f"{ratio:.3f}x {STOCK} (target {target}x)", ratio >= target
 
 
-def on_rank(
-    rank: int, part: str, rounds: int, cores: list[int], store: str, missed: Synchronized
-) -> None:
-    os.sched_setaffinity(0, [cores[rank]])
-    torch.set_num_threads(1)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    findings = list(race(rounds, PARTS[part][1]))
-    if rank == 0:
-        missed.value |= show(findings)
-    dist.destroy_process_group()
-
-
-def main() -> int:
-    parts, rounds = parse_parts(__doc__, PARTS, 40)
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        sys.exit(f"The ranks need 2 cores, but this process has {len(cores)}.")
-
-    missed = torch.multiprocessing.get_context("spawn").Value("b", 0)
-    for part in parts:
-        print(f"{part} (CPU, torch {torch.__version__})", flush=True)
-        with tempfile.TemporaryDirectory() as folder, competing_load(cores[1:2], PARTS[part][0]):
-            arguments = part, rounds, cores, f"{folder}/store", missed
-            torch.multiprocessing.spawn(on_rank, arguments, nprocs=2)
-    return missed.value
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts(__doc__, PARTS, race, 40))

@@ -15,14 +15,11 @@ one run. Use a quiet machine. The exit status is 1 if a target is missed.
 
 import copy
 import itertools
-import os
 import statistics
 import sys
-import tempfile
 import time
 import tracemalloc
 from functools import partial
-from multiprocessing.sharedctypes import Synchronized
 
 import numpy as np
 import torch
@@ -30,12 +27,12 @@ import torch.distributed as dist
 from common.models import cross_entropy
 from common.racing import Step, median_ratio, race_steps
 from common.script import Findings, parse_parts, show
+from common.two_ranks import on_two_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from balancedp import BalancedDistributedDataParallel
-from balancedp.cli.load import competing_load
 from balancedp.distributed.order import EpochOrder
 from balancedp.distributed.sampler import BalancedBatchSampler
 from balancedp.distributed.shares import RankShares
@@ -184,34 +181,16 @@ ON_RANKS = {"loaded": (loaded, 1), "equal": (equal, 0), "adapts": (adapts, 2)}  
 ALONE = {"planning": planning, "sampler": sampler}
 
 
-def on_rank(
-    rank: int, part: str, rounds: int, cores: list[int], store: str, missed: Synchronized
-) -> None:
-    os.sched_setaffinity(0, [cores[rank]])
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    findings = list(ON_RANKS[part][0](rounds))
-    if rank == 0:
-        missed.value |= show(findings)
-    dist.destroy_process_group()
-
-
 def main() -> int:
     parts, rounds = parse_parts(__doc__, [*ON_RANKS, *ALONE], 30)
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        sys.exit(f"The ranks need 2 cores, but this process has {len(cores)}.")
-
-    missed = torch.multiprocessing.get_context("spawn").Value("b", 0)
+    missed = False
     for part in parts:
         print(f"{part} (CPU, torch {torch.__version__})", flush=True)
         if part in ALONE:
-            missed.value |= show(ALONE[part]())
-            continue
-        with tempfile.TemporaryDirectory() as folder, competing_load(cores[1:2], ON_RANKS[part][1]):
-            arguments = part, rounds, cores, f"{folder}/store", missed
-            torch.multiprocessing.spawn(on_rank, arguments, nprocs=2)
-    return missed.value
+            missed |= show(ALONE[part]())
+        else:
+            missed |= on_two_ranks(partial(ON_RANKS[part][0], rounds), ON_RANKS[part][1])
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -15,20 +15,18 @@ quiet machine. The exit status is 1 if a target is missed.
 import contextlib
 import copy
 import itertools
-import os
 import re
 import statistics
 import sys
-import tempfile
 import zlib
 from collections.abc import Iterator
-from multiprocessing.sharedctypes import Synchronized
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
 from common.racing import Step, median_ratio, race_steps
-from common.script import Findings, parse_parts, show
+from common.script import Findings
+from common.two_ranks import run_parts
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Sampler
@@ -36,7 +34,6 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from balancedp import BalancedDistributedDataParallel
-from balancedp.cli.load import competing_load
 
 BATCH, LONGEST, VOCABULARY = 64, 256, 2048
 WARM_UP, TURN = 8, 2  # steps
@@ -124,33 +121,5 @@ def race(rounds: int, target: float) -> Findings:
     yield f"{gain:.3f}x {best} (target {target}x)", gain >= target
 
 
-def on_rank(
-    rank: int, rounds: int, target: float, cores: list[int], store: str, missed: Synchronized
-) -> None:
-    os.sched_setaffinity(0, [cores[rank]])
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    findings = list(race(rounds, target))
-    if rank == 0:
-        missed.value |= show(findings)
-    dist.destroy_process_group()
-
-
-def main() -> int:
-    parts, rounds = parse_parts(__doc__, PARTS, 10)
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        sys.exit(f"The ranks need 2 cores, but this process has {len(cores)}.")
-
-    missed = torch.multiprocessing.get_context("spawn").Value("b", 0)
-    for part in parts:
-        print(f"{part} (CPU, torch {torch.__version__})", flush=True)
-        busy, target = PARTS[part]
-        with tempfile.TemporaryDirectory() as folder, competing_load(cores[1:2], busy):
-            arguments = rounds, target, cores, f"{folder}/store", missed
-            torch.multiprocessing.spawn(on_rank, arguments, nprocs=2)
-    return missed.value
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts(__doc__, PARTS, race, 10))

@@ -9,27 +9,22 @@ The trainers take turns, a few steps at a time, and each ratio is the median ove
 quiet machine. The exit status is 1 if a target is missed.
 """
 
-import os
 import statistics
 import sys
-import tempfile
 import time
 from functools import partial
-from multiprocessing.sharedctypes import Synchronized
 
 import torch
-import torch.distributed as dist
 from common.racing import median_ratio, race
-from common.script import Findings, parse_parts, show
-
-from balancedp.cli.load import competing_load
+from common.script import Findings
+from common.two_ranks import run_parts
 
 BATCH, ACCUMULATION, LENGTH, WIDTH, VOCABULARY = 6, 8, 48, 128, 256  # 96 samples in a step
 TURN = 4  # steps, of which the first is not timed
 PARTS = {"loaded": (1, 1.25), "equal": (0, 0.97)}  # busy processes, and the target
 
 
-def findings(target: float, rounds: int, folder: str) -> Findings:
+def findings(rounds: int, target: float, folder: str = ".") -> Findings:
     # Only the ranks need these, and they are slow to import.
     import transformers
 
@@ -82,34 +77,5 @@ def findings(target: float, rounds: int, folder: str) -> Findings:
     yield f"{ratio:.3f}x the stock Trainer (target {target}x)", ratio >= target
 
 
-def on_rank(
-    rank: int, target: float, rounds: int, cores: list[int], folder: str, missed: Synchronized
-) -> None:
-    os.sched_setaffinity(0, [cores[rank]])
-    torch.set_num_threads(1)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    found = list(findings(target, rounds, folder))
-    if rank == 0:
-        missed.value |= show(found)
-    dist.destroy_process_group()
-
-
-def main() -> int:
-    parts, rounds = parse_parts(__doc__, PARTS, 10)
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        sys.exit(f"The ranks need 2 cores, but this process has {len(cores)}.")
-
-    missed = torch.multiprocessing.get_context("spawn").Value("b", 0)
-    for part in parts:
-        print(f"{part} (CPU, torch {torch.__version__})", flush=True)
-        busy, target = PARTS[part]
-        with tempfile.TemporaryDirectory() as folder, competing_load(cores[1:2], busy):
-            torch.multiprocessing.spawn(on_rank, (target, rounds, cores, folder, missed), nprocs=2)
-    return missed.value
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts(__doc__, PARTS, findings, 10))
