@@ -39,6 +39,14 @@ def pytest_collection_finish():
     gc.freeze()  # many tests collect garbage, and need not search every library's objects
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Libraries import much of themselves only when they are used."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not on_real_gpus(item.config):
         pytest.skip("needs a CUDA device and `pytest -m gpu`")

@@ -17,6 +17,7 @@ import pytest
 import simgpu
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # a later import would make one test's group its functions' default
 
 DIED = "died"
 _BODIES, _LOADED = {}, set()
