@@ -339,7 +339,8 @@ def compiler_around() -> Any | None:
 
 def compiled_call(module: nn.Module, compiler: Any) -> Any:
     """The result is what `module.compile()` would make."""
-    return compiler(module._call_impl)
+    # torch 2.11 starts no graph in its own layers, such as a Sequential, without a frame around.
+    return compiler(torch._dynamo.external_utils.wrap_inline(module._call_impl))
 
 
 @contextlib.contextmanager
