@@ -76,8 +76,7 @@ class TensorList(tuple[Tensor, ...]):
 
     @cached_property
     def wide_bytes(self) -> int:
-        """Each element counts as at least a float32."""
-        return sum(tensor.numel() * max(tensor.itemsize, 4) for tensor in self)
+        return sum(map(sum_bytes, self))
 
     def part(self, positions: tuple[int, ...]) -> "TensorList":
         return self.kept(positions, lambda: self._part(positions))
@@ -112,6 +111,11 @@ class TensorList(tuple[Tensor, ...]):
             )
         rows = zip(self._shapes, self._outlines, self._strides, strict=True)
         return tuple((shape, outline[0], outline[1], strides) for shape, outline, strides in rows)
+
+
+def sum_bytes(tensor: Tensor) -> int:
+    """In a sum of gradients, each element counts as at least a float32."""
+    return tensor.numel() * max(tensor.itemsize, 4)
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:

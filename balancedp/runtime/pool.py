@@ -15,12 +15,13 @@ from balancedp.comm.fetched_weight import WeightAccess, stand_in
 from balancedp.comm.fetcher import Fetcher, Traffic
 from balancedp.comm.gradients import Gradients
 from balancedp.comm.owner_sums import GradientSender, OwnerSums
+from balancedp.comm.tensor_list import sum_bytes
 from balancedp.hardware.devices import CPU
 from balancedp.hardware.events import current_stream
 from balancedp.planning.reads import NO_READS, ReadOrder
 from balancedp.request.request import Request
 from balancedp.runtime.shard import Shard
-from balancedp.scheduler.pooled import sum_bytes, sums_apart
+from balancedp.scheduler.pooled import sums_apart
 from balancedp.scheduler.schedule import Schedule
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from balancedp._torch_compat import in_backward
+from balancedp.hardware.memory import free_memory
 from balancedp.probe.cache import ProbeCache
 from balancedp.request.builder import RequestBuilder
 from balancedp.request.interrupts import DeferredInterrupt, check_interrupt
@@ -96,7 +97,8 @@ class Runtime:
             try:
                 result, record = self._repeats.run(call, lambda: RetryLoop(call).run(self._attempt))
             except torch.OutOfMemoryError as error:
-                error.args = (f"{error}{pooling_advice(call.request)}",)
+                advice = pooling_advice(call.request, free_memory(self.settings.first_device))
+                error.args = (f"{error}{advice}",)
                 raise
             self.steps.add(record)
         return result

@@ -174,13 +174,13 @@ def check_owners(settings: Settings, budgets: list[DeviceBudget]) -> None:
             )
 
 
-def pooling_advice(request: Request) -> str:
-    """The advice is empty unless the module's own bytes are a large part of the first device's."""
+def pooling_advice(request: Request, free: float) -> str:
+    """The advice is empty unless the module is large beside the first device's `free` bytes."""
     settings, params = request.settings, request.snapshot.params
     if settings.pool_memory or settings.first_device == CPU:
         return ""
     state = 3 * params.part(params.trainable).nbytes * request.caller.grad
-    if 4 * (params.nbytes + state) < free_memory(settings.first_device):
+    if 4 * (params.nbytes + state) < free:
         return ""
     what = "with their gradients and Adam's state " * bool(state)
     return (

@@ -11,7 +11,7 @@ from balancedp.scheduler.timing import StepTimer
 
 _BACKLOG = 8  # steps whose timings may be unread; older ones are dropped, so that nothing waits
 _TRIAL = 32  # steps for which a device may sit idle before it is timed again
-_CEILING_CALLS = 24
+CEILING_CALLS = 24  # how long a failure holds a device's pieces down
 
 
 class LengthTracker:
@@ -64,7 +64,7 @@ class TokenCeilings:
 
     def get(self, grad: bool, device_index: int, call: int) -> float:
         since, tokens = self._ceilings.get((grad, device_index), (call, math.inf))
-        return tokens if call < since + _CEILING_CALLS else math.inf
+        return tokens if call < since + CEILING_CALLS else math.inf
 
     def lower(self, grad: bool, device_index: int, call: int, tokens: float) -> None:
         self._ceilings[grad, device_index] = call, min(tokens, self.get(grad, device_index, call))

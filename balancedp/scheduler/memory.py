@@ -21,12 +21,11 @@ from balancedp.replica.buffers import constant_positions
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
 from balancedp.scheduler.budget import DeviceBudget
-from balancedp.scheduler.by_length import TokenCeilings
+from balancedp.scheduler.by_length import CEILING_CALLS, TokenCeilings
 from balancedp.scheduler.pooled import PoolBudget, pool_budget
 
 _MARGIN = 0.12  # of the memory that passes could use, for workspaces and fragmentation
 _REFRESH = 16  # calls between looks at the free memory
-_CEILING_CALLS = 24  # how long a failure holds a device's pieces down
 _LESS = 0.8  # of the tokens of a whole batch that did not fit
 _OPTIMIZER_CALLS = 64  # by then its state exists, even if its steps cannot be seen
 
@@ -171,7 +170,7 @@ class MemoryPlanner:
 
     def _ceiling(self, request: Request, device_index: int, granularity: Granularity) -> int:
         found = self._failures.get((request.caller.grad, device_index))
-        if found is None or found.call + _CEILING_CALLS <= self._calls:
+        if found is None or found.call + CEILING_CALLS <= self._calls:
             return UNLIMITED
         samples = int(found.work / request.sample_size + 1e-6)
         if found.out:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from balancedp.comm.pinned import CHUNK_BYTES
+from balancedp.comm.tensor_list import sum_bytes
 from balancedp.planning.footprint import Footprint
 from balancedp.request.request import Request
 from balancedp.request.settings import Settings
@@ -29,10 +29,6 @@ class PoolBudget:
 def sums_apart(settings: Settings) -> bool:
     """Devices add to a shared sum in whatever order they get there, which no run repeats."""
     return settings.repeatable or torch.are_deterministic_algorithms_enabled()
-
-
-def sum_bytes(weight: Tensor) -> int:
-    return weight.numel() * max(weight.itemsize, 4)
 
 
 def pool_budget(

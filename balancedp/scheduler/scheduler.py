@@ -339,12 +339,13 @@ class Scheduler:
                 raise nothing_fits(settings, budgets, "No device has room for one piece.")
             serving = (max(hopeful, key=lambda k: budgets[k].free - budgets[k].fixed),)
         shares = settings.shares or [1] * len(budgets)
+        first_free = budgets[0].free * settings.devices.count(settings.first_device)
         warnings = tuple(
             (
                 ("left out", k),
                 f"{settings.devices[k]} is left out while it has no room for one piece: "
                 f"{format_bytes(budget.free)} is free. Free some of its memory, or take it "
-                f"out of device_ids.{pooling_advice(self._request)}",
+                f"out of device_ids.{pooling_advice(self._request, first_free)}",
             )
             for k, budget in enumerate(budgets)
             if k not in serving and shares[k] and k not in unfit
