@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import functools
 import gc
 import importlib
@@ -79,7 +80,9 @@ class Pool:
         try:
             return self._members[rank][1].recv()
         except (EOFError, ConnectionError):
-            self._members.pop(rank)[0].join()
+            process = self._members.pop(rank)[0]
+            process.join()
+            print(f"rank {rank} ended with exit code {process.exitcode}")
             return DIED, None
 
     def _pipe(self, rank):
@@ -95,6 +98,7 @@ class Pool:
 
 def _serve(pipe):
     multiprocessing.set_start_method("fork", force=True)  # for DataLoader's workers
+    faulthandler.enable()  # or a rank that crashes would leave no trace
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     simgpu.install(1)
