@@ -314,6 +314,23 @@ def uncompiled(value: Any) -> Any | None:
     return attributes.get("_torchdynamo_orig_callable")
 
 
+def prepare_compiler_for_threads() -> None:
+    """This must run on a lasting thread before one that may end compiles anything.
+
+    With no GPU, torch 2.11 keeps a process-wide device guard in the first thread that makes fake
+    tensors, and any compilation after that thread has ended crashes.
+    """
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    if dynamo is not None and any(list(dynamo.cached_backends.values())):
+        _enter_fake_mode_once()
+
+
+@functools.cache
+def _enter_fake_mode_once() -> None:
+    with torch._subclasses.fake_tensor.FakeTensorMode():
+        pass
+
+
 def in_compiled_function() -> bool:
     """This is true under a function that torch.compile has wrapped, even if it runs eagerly."""
     frame: FrameType | None = sys._getframe()

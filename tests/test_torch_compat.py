@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import re
+import subprocess
 import sys
 import traceback
 import weakref
@@ -358,6 +359,28 @@ def test_compiled_functions_are_told_from_their_wrappers():
     assert compat.uncompiled(compiled) is function
     assert compat.uncompiled(functools.wraps(compiled)(lambda: None)) is None
     assert compat.uncompiled(function) is None
+
+
+AFTER_A_THREAD_HAS_COMPILED = """
+import threading, torch
+from balancedp import _torch_compat as compat
+
+entered = compat._enter_fake_mode_once.cache_info
+torch.compiler.disable(abs)
+compat.prepare_compiler_for_threads()
+assert entered().misses == 0
+for function in (lambda x: x + 1, lambda x: x * 2, lambda x: x - 3):
+    compiled = torch.compile(function, backend="eager")
+    compat.prepare_compiler_for_threads()
+    thread = threading.Thread(target=compiled, args=[torch.ones(1)])
+    thread.start()
+    thread.join()
+assert entered().misses == 1
+"""
+
+
+def test_compiling_outlives_the_first_thread_that_did_it():
+    subprocess.run([sys.executable, "-c", AFTER_A_THREAD_HAS_COMPILED], check=True)
 
 
 def test_a_function_can_be_hidden_from_the_compiler():

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from balancedp._torch_compat import prepare_compiler_for_threads
 from balancedp.hardware.cores import divide_cores, pin_thread
 from balancedp.hardware.devices import CPU
 from balancedp.request.caller import CallerState
@@ -52,6 +53,7 @@ class Workers:
         This thread runs `meanwhile`, which the jobs may wait for. A failure or Ctrl-C sets
         `stop`. No job is running when this returns or raises.
         """
+        prepare_compiler_for_threads()
         futures: dict[int, Future[None]] = {}
         boxes: dict[int, list[Any]] = {k: [job] for k, job in jobs.items()}
         owners = (*getattr(_thread, "owners", ()), self._name)
