@@ -117,7 +117,7 @@ class ScalarTracer(TorchFunctionMode):
         if (
             result.dtype != torch.bool
             and isinstance(first, Tensor)
-            and _reduces(op, first, bool(named))
+            and _reduces(op, first, len(named) > 0)  # torch 2.11 compiles no bool(dict)
         ):
             self.records.append(self._reduction(op, first, named, result))
 
