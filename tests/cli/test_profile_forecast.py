@@ -43,6 +43,18 @@ def test_in_a_staggered_step_only_the_last_gradients_and_the_sum_are_waited_for(
     assert forecast.seconds((0, 64, 0)) == 3 + 128 + 5
 
 
+def test_devices_wait_for_a_host_that_launches_for_all_of_them():
+    curves = [curve(lambda n: 3 * n, 64)] * 2
+
+    def seconds(launch, sizes):
+        costs = FirstDeviceCosts(0, 0, launch)
+        return Forecast(curves, 64, Granularity(), costs).seconds(sizes)
+
+    assert seconds(2, (32, 32)) == pytest.approx(96 + 1)  # only at the start
+    assert seconds(40, (32, 32)) == pytest.approx(80 + 64)  # throughout forward
+    assert seconds(40, (64, 0)) == pytest.approx(192)
+
+
 def test_a_shard_of_one_pass_is_not_charged_for_the_late_gradients_of_micro_batches():
     small = [Point(n, -(-n // 8), n, 1, 2 if n <= 8 else 10, 0) for n in sorted(ladder(64))]
     forecast = Forecast(

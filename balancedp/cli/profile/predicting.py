@@ -12,6 +12,7 @@ from balancedp.planning.plan import Granularity, Sizes, equal_split, proportiona
 
 _ROUNDS = 6  # of moving the solver's lines onto the curves
 _FORWARD = 1 / 3  # of a pass
+_UNQUEUED = 1 / 4  # of the workers' forward launches, before every device has a backlog
 _TEAM_GAIN = 0.02  # of a step; for less, one device alone is the simpler advice
 
 
@@ -115,8 +116,9 @@ class Forecast:
         for k, model in models.items():
             own, after = model.seconds(near[k]), model.after(near[k])
             if first is not None and len(team) > 1:
-                # A device waits for kernels where the host is slower than its forward pass.
-                own += max(0.0, first.launch * len(team) - own * _FORWARD)
+                # A device waits for its first kernels, and for all if the host is the slower.
+                launching = first.launch * len(team)
+                own += max(launching * _UNQUEUED, launching - own * _FORWARD)
                 starts[k] = max(starts[k], first.packing)
             if first is None:
                 sync_overhead[k] = after
