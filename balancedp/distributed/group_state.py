@@ -68,6 +68,12 @@ class RankGroupState:
         """A mean's coefficient needs every rank's count, even under no_sync. DDP's needs none."""
         return not self.as_ddp or self.backward.will_sync or many or not torch.is_grad_enabled()
 
+    @property
+    def aligned(self) -> bool:
+        """This is false if the last step had trimmed pieces, whose times differ by rank."""
+        cut = self.plan is not None and any(len(own) > 1 for own in self.plan.micro_batches)
+        return not (cut and self._layout is Layout.TRIMMED and self.channel.size > 1)
+
     def exchange(self, request: Request, report: RankReport, *, many: bool) -> list[RankReport]:
         """This exchange follows a forward pass, and also carries timings and the next shares."""
         (timing, work), rank_shares = self._last_timing(), self.coordinator.rank_shares

@@ -70,7 +70,7 @@ class Scheduler:
         self.latest = with_strategy(self._request, schedule, self._effects)
         return self.latest
 
-    def for_rank(self, why_one_pass: Callable[[], str | None]) -> Schedule:
+    def for_rank(self, why_one_pass: Callable[[], str | None], *, aligned: bool) -> Schedule:
         """A rank always needs its results' rules, so it probes unless there is a reason not to."""
         if self._request.window:
             schedule = window_schedule(self._dealer(), self._effects)
@@ -82,7 +82,7 @@ class Scheduler:
             schedule = self._alone(f"the module runs in one pass, since {why}.")
         else:
             schedule = self._with_probe(self._prober.result)
-        self.latest = with_rank_strategy(self._request, schedule, self._effects)
+        self.latest = with_rank_strategy(self._request, schedule, self._effects, aligned=aligned)
         return self.latest
 
     def can_run_bare(self) -> bool:

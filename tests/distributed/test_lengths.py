@@ -170,6 +170,29 @@ def test_a_rank_trims_its_shard(rank, route):
     check(model, twin, model.forward_backward(**batch), rows)
 
 
+@on_ranks(2)
+def test_ranks_with_trimmed_pieces_meet_only_after_their_backward_passes(rank):
+    net, events = Text(), []
+
+    def watch(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: events.append("backward"))
+
+    def exchange(*args, **kwargs):
+        events.append("exchange")
+        return real(*args, **kwargs)
+
+    data, (model, twin) = texts(24), wrapped(net, trim_padding=True, max_micro_batch=(4, None))
+    net.head.register_forward_hook(watch)
+    real = group_state.RankGroupState.exchange
+    batch = padded(data[20:]) if rank else padded(data[:20])
+    with mock.patch.object(group_state.RankGroupState, "exchange", exchange):
+        for _ in range(3):
+            events.clear()
+            check(model, twin, model.forward_backward(**batch), data)
+    assert events[-2:] == ["backward", "exchange"], events
+
+
 @pytest.mark.parametrize("form", ["padded", "packed", "offsets", "samples"])
 @pytest.mark.parametrize("known", [False, True])
 @on_ranks(2)
