@@ -1,7 +1,8 @@
 """This module gives the results of sorted and trimmed pieces the caller's order and lengths."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class Restorer:
     order: Sequence[int]  # the caller's index of each sample, piece after piece
     dropped: Mapping[int, Sequence[int]]  # columns of each axis, by the piece's start
     axes: Axes
+    on_zeros_used: Callable[[Path], None] | None = None  # looking for that costs a host wait
 
     def items(self, items: Sequence[Any]) -> list[Any]:
         each = len(items) // len(self.order)
@@ -46,7 +48,26 @@ class Restorer:
         )
         indices = send(rows.flatten(), values[0].device).split([v.shape[dim] for v in values])
         restored: Tensor = _Scatter.apply(whole, dim, indices, *values)
+        cut = [
+            (d, own)
+            for own, value in zip(indices, values, strict=True)
+            for d in axes
+            if value.shape[d] < whole[d]
+        ]
+        if cut and self.on_zeros_used is not None and restored.grad_fn is not None:
+            report = partial(self.on_zeros_used, path)
+            restored.grad_fn.register_prehook(partial(_check_unused, dim, cut, report))
         return restored
+
+
+def _check_unused(
+    dim: int, cut: Sequence[tuple[int, Tensor]], report: Callable[[], None], grads: Sequence[Any]
+) -> None:
+    """A loss that reads the padding reads its last column. `cut` has dimensions and their rows."""
+    if grads[0] is not None:
+        last = [grads[0].narrow(d, -1, 1).index_select(dim, rows) for d, rows in cut]
+        if torch.stack([each.nan_to_num(0, 0, 0).any() for each in last]).any():  # 0 * inf is NaN
+            report()
 
 
 def region(whole: Tensor, shape: Sequence[int], dim: int | None = None) -> Tensor:

@@ -38,10 +38,15 @@ class TrimRules:
     calls: int = 0
     failures: int = 0  # calls that had to run again with their padding
 
+    @property
+    def due(self) -> bool:
+        """This is true in calls 1, 2, 4, 8 and so on, whose checks may make the host wait."""
+        return not (self.calls + 1) & self.calls
+
     def wanted(self, padding: Padding) -> set[int]:
         """These axes have padding to cut off, and are due for a probe."""
         short = {k for k, full in enumerate(padding.full) if padding.lengths[k].min() < full}
-        known = self.offered == padding.followers and (self.calls + 1) & self.calls
+        known = self.offered == padding.followers and not self.due
         return set() if self.refusal else short - (self.axes if known else set())
 
 

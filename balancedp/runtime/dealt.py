@@ -19,6 +19,7 @@ from balancedp.hardware.devices import CPU
 from balancedp.planning.deal import DealtPiece
 from balancedp.probe.padding import TrimRules
 from balancedp.request.request import Request
+from balancedp.request.warn import Warn
 from balancedp.scheduler.schedule import Schedule
 
 _OPAQUE = (
@@ -29,6 +30,11 @@ SEVERAL = (
     "The terms of {name} count the batches differently, but forward_backward_many gives each batch "
     "one weight, that of the first mean. Join the batches for forward_backward, or choose the "
     "weight with loss_count."
+)
+_ZEROS = (
+    "The loss reads {name} at padded positions, where trim_padding has computed nothing and left "
+    "zeros, so the loss and its gradient differ from the untrimmed ones. Mask the padding in the "
+    "loss, or pass trim_padding=False."
 )
 _NONE = Basis.EMPTY, False, False
 _NOTHING = Denominator(0.0, 0.0, floor=1.0)
@@ -80,14 +86,19 @@ def dealt_shards(request: Request, schedule: Schedule) -> dict[int, tuple[Leaves
     return found
 
 
-def restorer(request: Request, schedule: Schedule) -> Restorer | None:
+def restorer(request: Request, schedule: Schedule, warn: Warn) -> Restorer | None:
     if schedule.deal is None or request.window:
         return None
     pieces, full = [piece for own in schedule.deal for piece in own], request.paddings[0].full
     starts = accumulate((piece.size for piece in pieces), initial=0)
     dropped = ([a - b for a, b in zip(full, piece.kept, strict=True)] for piece in pieces)
     by_start = dict(zip(starts, dropped, strict=False))
-    return Restorer(_order(schedule), by_start, schedule.trims[0].outputs)
+
+    def on_zeros_used(path: Path) -> None:
+        warn(("zeros", path), _ZEROS.format(name=output_name(path)))
+
+    rules = schedule.trims[0]
+    return Restorer(_order(schedule), by_start, rules.outputs, on_zeros_used if rules.due else None)
 
 
 def in_window_order(schedule: Schedule, pieces: Sequence[Piece]) -> list[Piece]:

@@ -168,7 +168,8 @@ class ReplicaSet:
             tensors = [fetch([tensor])[0] for tensor in tensors_in(pieces[0].value, result=True)]
             joined = with_tensors(pieces[0].value, tensors, result=True)
         else:
-            how = settings.dim, entries, schedule.as_stock, restorer(self._request, schedule)
+            order = restorer(self._request, schedule, self._call.warn)
+            how = settings.dim, entries, schedule.as_stock, order
             with torch.autocast(settings.output_device.type, enabled=False):
                 joined = Joiner(ordered, rules, fetch, *how).join()
         for piece in pieces:

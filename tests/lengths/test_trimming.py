@@ -85,6 +85,15 @@ def test_outputs_come_back_in_order_and_at_full_length(sim, mode):
         same_gradients(net, twin)
 
 
+def test_a_loss_that_reads_the_zeros_warns_before_any_gradient(sim):
+    net, _, _ = build(lambda self, ids, attention_mask: hidden_states(self, ids, attention_mask))
+    model, (ids, mask, _) = sim.wrap(net, trim_padding=True), padded().values()
+    loss = model(ids, attention_mask=mask).mean(1).sin().sum()
+    with pytest.raises(UserWarning, match=r"at padded positions.*Mask the padding"):
+        loss.backward()
+    assert all(param.grad is None for param in net.parameters())
+
+
 @both_routes
 @pytest.mark.parametrize("reduction", ["auto", "gather"])
 def test_a_nested_mask_a_loss_fn_and_its_own_ignore_index(sim, route, reduction):
