@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from integrations import trainers
 from integrations.trainers import BalancedTrainer, build, outcome, same_outcome
 from models.available import library
@@ -153,12 +154,13 @@ def test_noise_moves_nothing_and_no_rank_goes_without():
 
 
 def refusals(rank, folder):
-    def gathering(since):
+    def gathering(since, collective=None):
         class Mine(BalancedTrainer):
             def compute_loss(self, *args, **kwargs):
                 loss = super().compute_loss(*args, **kwargs)
                 if self.state.global_step >= since:
-                    self.accelerator.gather(loss.detach())
+                    call = getattr(dist, collective) if collective else self.accelerator.gather
+                    call(loss.detach())
                 return loss
 
         return build("plain", folder, 1, 4, kind=Mine, changes={"max_steps": 2}, shares=[3, 1])
@@ -173,6 +175,8 @@ def refusals(rank, folder):
             RuntimeError, match=r"accelerator\.gather was called in a training step"
         ):
             gathering(1).train()
+        with pytest.raises(RuntimeError, match=r"torch\.distributed\.all_reduce was called in"):
+            gathering(1, "all_reduce").train()
         with pytest.warns(UserWarning, match="same work.*communicates with the other ranks"):
             return outcome(gathering(0))
 

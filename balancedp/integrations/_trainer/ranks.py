@@ -5,8 +5,8 @@ had. Only the rank that runs them changes, so DDP's plain average stays right.
 """
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from balancedp.batch.tree import tensors_in
 from balancedp.hardware.timer import Timer
+from balancedp.integrations._trainer.collectives import metrics_kept_local, without_collectives
 from balancedp.integrations._trainer.loader import (
     Indices,
     Piece,
@@ -29,13 +30,11 @@ from balancedp.integrations._trainer.survey import device_of, has_router_loss, s
 from balancedp.integrations._trainer.view import copied_state, patched
 from balancedp.integrations._trainer.window import (
     ROUTER_LOSS,
-    TRL_TRAINERS,
     Pieces,
     WindowRunner,
     take,
 )
 
-_COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 _IGNORED = -100
 _WATCHED = 8  # parameters; the first's gradient usually comes last, but it may be unused
 
@@ -53,7 +52,7 @@ class RankWindows(WindowRunner):
         loader, self._stock = self._own["get_train_dataloader"](), None
         speeds: RankSpeeds = trainer.wrapper
         if not (why := self._obstacle(loader)):
-            with self._metrics_kept_local(refuse=False):
+            with metrics_kept_local(trainer.accelerator, refuse=False):
                 found = _from_all(survey(trainer, loader))
             if any(each.collective for each in found):
                 why = "the model or compute_loss communicates with the other ranks"
@@ -146,7 +145,11 @@ class RankWindows(WindowRunner):
     def _run(self, model: Any, pieces: Pieces, count: Any) -> Tensor:
         trainer, step = self._trainer, self._own["training_step"]
         trainer.current_gradient_accumulation_steps = self._total / trainer.args.world_size
-        with self._metrics_kept_local(refuse=True):
+        guarded = partial(without_collectives, trainer.compute_loss)
+        with (
+            metrics_kept_local(trainer.accelerator, refuse=True),
+            patched(trainer, compute_loss=guarded),
+        ):
             if not pieces:
                 return self._join(model, count)
             work = sum(tensor.numel() for piece in pieces for tensor in tensors_in(piece)[:1])
@@ -182,27 +185,6 @@ class RankWindows(WindowRunner):
                 super()._track_num_input_tokens(inputs)
             own = trainer.state.num_input_tokens_seen - before
             trainer.state.num_input_tokens_seen = before + sum(_from_all(own))
-
-    def _metrics_kept_local(self, *, refuse: bool) -> contextlib.AbstractContextManager[None]:
-        """A collective in each pass would hang, since the ranks run unequal numbers of them."""
-        accelerator = self._trainer.accelerator
-
-        def local(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
-            def call(data: Any, *args: Any, **kwargs: Any) -> Any:
-                frame = inspect.currentframe()
-                if frame and frame.f_back and frame.f_back.f_globals["__name__"] in TRL_TRAINERS:
-                    return data
-                if refuse:
-                    raise RuntimeError(
-                        f"accelerator.{name} was called in a training step, where it would hang, "
-                        "since the ranks run unequal numbers of batches. Keep the values, and "
-                        "gather them in log() or a callback's on_step_end."
-                    )
-                return collective(data, *args, **kwargs)
-
-            return call
-
-        return patched(accelerator, **{n: local(n, getattr(accelerator, n)) for n in _COLLECTIVES})
 
 
 def _lap(timer: Timer) -> None:
