@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from balancedp import BalancedDistributedDataParallel
+from balancedp.distributed.channel import Channel
 
 from .checks import check_loss, count_all_reduces, mine, padded_labels, token_loss, wrapped
 from .ranks import on_ranks
@@ -251,6 +253,23 @@ def one_rank_stalls(rank, flag):
 
 def test_a_rank_that_stalls_gives_an_error_after_the_groups_timeout(pool, tmp_path):
     assert pool.run(2, one_rank_stalls, timeout=3, flag=tmp_path / "done") == [None, None]
+
+
+def one_rank_stalls_under_nccl(rank, flag):
+    with mock.patch("torch.distributed.get_backend", return_value="cpu:gloo,cuda:nccl"):
+        channel = Channel(torch.distributed.group.WORLD, torch.device("cuda"))
+    while rank and not flag.exists():
+        time.sleep(0.05)
+    if not rank:
+        try:
+            with pytest.raises(RuntimeError, match=r"lost another rank.*timeout of 2\.7 s"):
+                channel.exchange("waiting", None)
+        finally:
+            flag.touch()
+
+
+def test_a_stall_raises_before_the_watchdog_of_nccl_would_end_the_process(pool, tmp_path):
+    assert pool.run(2, one_rank_stalls_under_nccl, timeout=3, flag=tmp_path / "done") == [None] * 2
 
 
 def one_dies_and_one_is_late(rank, dead, flag):
