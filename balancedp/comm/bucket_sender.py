@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import subclasses_disabled
+from balancedp._torch_compat import current_stream_id, subclasses_disabled
 from balancedp.comm.buckets import Bucket, is_dense
 from balancedp.comm.gradients import Gradients, are_plain
 from balancedp.comm.rows import dense_gradient
@@ -23,6 +23,7 @@ class BucketSender:
         self._buckets = {k: each for k, each in enumerate(buckets) if each.device != device}
         self._positions = {k: at for at, each in self._buckets.items() for k in each.members}
         self.has_buckets = bool(self._buckets)
+        self._stream: int | None = None  # that packs the buckets, during `watching`
         self.discard()
 
     def discard(self) -> None:
@@ -35,6 +36,8 @@ class BucketSender:
         """This takes the gradient of a weight's cast, which travels as narrow as it is."""
         at = self._positions.get(position)
         if at is None or at in self.sent or position in self._casts or not are_plain([grad]):
+            return False
+        if self._stream is not None and current_stream_id(self.device) != self._stream:
             return False
         self._casts[position] = grad
         members = self._buckets[at].members
@@ -74,9 +77,11 @@ class BucketSender:
                 for position, bucket in self._buckets.items()
                 for k in bucket.members[-2:]
             ]
+        self._stream = current_stream_id(self.device)
         try:
             yield
         finally:
+            self._stream = None
             for handle in handles:
                 handle.remove()
 

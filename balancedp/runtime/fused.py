@@ -135,10 +135,12 @@ class FusedPasses:
 
     def forward_backward(self, start: int, size: int) -> Piece:
         shard = self._shard
+        last = start + size == shard.size and self._sender.has_buckets
+        # A bucket is packed on one stream, which must have seen all of its gradients.
+        held = self.accumulator.on_this_stream() if last else None
         piece, replica, accept = self.step.forward(shard, start, size)
         try:
             loss, count = self._weighted_loss(piece)
-            last = start + size == shard.size and self._sender.has_buckets
             if last:
                 self.counted = current_stream(shard.device).record_event()
             if loss is not None:
@@ -155,6 +157,7 @@ class FusedPasses:
             raise
         finally:
             replica.release()
+            del held
         self._kept = self._to_owners.count if self._to_owners else 0
         self._accept(count, accept)
         return piece

@@ -58,6 +58,15 @@ class GradAccumulator:
         self.sums: Gradients = [None] * len(sources)
         self._first, self._taken = True, list[int]()
 
+    def on_this_stream(self) -> Tensor:
+        """While the result lives, `.grad` is written on the stream that is current now.
+
+        Autograd would otherwise use that of a leaf's first use, which may be the module's own.
+        """
+        with subclasses_disabled():
+            holder: Tensor = _Hold.apply(*self.leaves)
+        return holder
+
     def take(self, positions: Sequence[int]) -> Gradients | None:
         """This gives up some totals during the last piece's backward, if that has reached them all.
 
@@ -107,6 +116,14 @@ class GradAccumulator:
         with subclasses_disabled():
             for leaf in self.leaves:
                 leaf.grad = None
+
+
+class _Hold(torch.autograd.Function):
+    """This node never runs. Making it makes its inputs' AccumulateGrad nodes, all in one call."""
+
+    @staticmethod
+    def forward(ctx: Any, *leaves: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
 
 
 def _added(grad: Any, total: Tensor | None) -> Tensor:

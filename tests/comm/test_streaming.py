@@ -64,6 +64,27 @@ READS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+@pytest.mark.parametrize("side", [0, 4, 8])
+def test_gradients_that_are_made_on_the_modules_own_stream(sim, side):
+    def body(self, x):
+        main, own = torch.accelerator.current_stream(x.device), own_stream(x.device)
+        hidden = self.net[:side](x)
+        own.wait_stream(main)
+        with own:
+            result = self.net[side](hidden)
+        hidden.record_stream(own)
+        main.wait_stream(own)
+        result.record_stream(main)
+        return self.net[side + 1 :](result)
+
+    model = sim.wrap(Around(body, wide().float()), loss_fn=lambda out: out.float().square().mean())
+    for _ in range(4):
+        with torch.autocast("sim", torch.bfloat16):
+            model.forward_backward(torch.randn(64, 96))
+    assert not simgpu.races()
+
+
 @both_routes
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("late", [False, True], ids=["probed", "late"])
