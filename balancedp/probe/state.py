@@ -108,7 +108,7 @@ class StateProbe:
         given = batch.shard(self._piece.device_index, *span)
         leaves = map_tensors(sandbox.inputs(given), Tensor.clone)
         for leaf, part, whole in zip(leaves, given, batch.leaves, strict=True):
-            if part is not whole:
+            if part is not whole or request.whole is not None:  # a window's batch is all samples
                 flow.from_samples |= _storages(tensors_in(leaf))
         with request.caller.autocast(), flow:
             output, target = request.forward(replica.module, leaves)

@@ -25,6 +25,17 @@ def check(model, twin, batches, losses, weights, **options):
     same_gradients(model.module, twin)
 
 
+def test_a_buffer_that_follows_single_samples_is_named(sim):
+    def body(self, x):
+        self.total.add_(x.sum(0))
+        return self.net(x).square().mean()
+
+    net = Around(body)
+    net.register_buffer("total", rand(6))
+    with pytest.warns(UserWarning, match="forward updates 'total' from the batch"):
+        sim.wrap(net).forward_backward_many([(rand(1, 6),) for _ in range(4)])
+
+
 def packed_rows(lengths=(90, 12, 33, 64, 20, 41, 77, 50)):
     rows = [torch.randint(11, (1, length)) for length in lengths]
     batches = [{"input_ids": ids, "labels": ids.where(ids > 2, -100)} for ids in rows]
