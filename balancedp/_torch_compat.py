@@ -194,8 +194,13 @@ def is_transformed() -> bool:
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or dual_level() >= 0
     )
+
+
+def dual_level() -> int:
+    """All threads share this level of forward-mode AD. It is -1 outside any."""
+    return forward_ad._current_level
 
 
 def schema_of(operation: Any) -> torch.FunctionSchema | None:

@@ -165,6 +165,14 @@ def test_tracers_and_transforms_are_noticed():
     assert seen == [False, True, True, True]
 
 
+def test_jvp_opens_a_dual_level():
+    seen = [compat.dual_level()]
+    torch.func.jvp(
+        lambda x: seen.append(compat.dual_level()) or x, (torch.ones(1),), (torch.ones(1),)
+    )
+    assert seen == [-1, 0]
+
+
 def test_what_a_failed_backward_pass_leaves_can_be_dropped():
     leaf = torch.ones(3, requires_grad=True)
     saved = leaf * 2

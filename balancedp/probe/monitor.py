@@ -11,6 +11,7 @@ from torch import Tensor
 from balancedp._torch_compat import (
     DispatchMode,
     dispatch_modes,
+    dual_level,
     generator_id,
     in_backward,
     in_checkpoint,
@@ -49,7 +50,7 @@ class OpMonitor(DispatchMode):
         self.epsilon = 0.0  # of the coarsest floating-point type in use
         self.wrote_outside = False  # to something that is not a parameter
         self._effects, self._own, self._still = effects, own, still
-        self._precision = contextlib.ExitStack()
+        self._precision, self._dual_level = contextlib.ExitStack(), dual_level()
         self.written: set[int] = set()  # storages
         self._draws_left = _MOST_DRAWS if still else 0
         self._owners: dict[int, list[int]] = {}
@@ -86,6 +87,7 @@ class OpMonitor(DispatchMode):
         kwargs = kwargs or {}
         if "c10d" in getattr(func, "namespace", ""):
             self.refuse_collective()
+        self._effects.forward_ad |= dual_level() > self._dual_level
         op = _describe(func)
         looks = op.writes or op.random or op.rate or op.checked
         named = {**dict(zip(op.arguments, args, strict=False)), **kwargs} if looks else {}

@@ -33,6 +33,7 @@ class SideEffects:
     collective: bool = False  # it communicates with other processes
     reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
     needs_storage: bool = False  # a kernel of its own takes a weight's address
+    forward_ad: bool = False  # it opens a dual level, which all threads share
 
     def fetchable(self, positions: frozenset[int]) -> frozenset[int]:
         """The result leaves out the parameters that a pass must have a copy of."""
@@ -42,7 +43,8 @@ class SideEffects:
         """A checkpoint sets the CPU's generator to recompute, whichever device it runs on."""
         has_host = any(device.type == "cpu" for device in devices)
         host_worker_draws = has_host and self.checkpointed and self.draws_on_device
-        return len(set(devices)) > 1 and (host_worker_draws or "cpu" in self.draws_in_checkpoint)
+        shares = "cpu" in self.draws_in_checkpoint or (self.forward_ad and self.checkpointed)
+        return len(set(devices)) > 1 and (host_worker_draws or shares)
 
     def merge(self, other: "SideEffects") -> None:
         for name, seen in vars(other).items():

@@ -66,7 +66,7 @@ def forward_for_recompute(step: DeviceStep) -> list[Piece]:
         # The sources are saved with the node instead, so that backward frees them.
         emptied = shard.with_sources([torch.empty(0)] * len(sources))
         emptied = replace(emptied, incoming=IncomingParams([]))
-        shared = effects.draws_on_host or shard.device == CPU
+        shared = effects.draws_on_host or effects.forward_ad or shard.device == CPU
         request, spec = step.call.request, replace(step.schedule.spec, mixing=None)
         alone = effects.race_in_backward(request.settings.devices)
         request = replace(request, snapshot=request.snapshot.pinned())
@@ -89,7 +89,7 @@ class _Replay:
     spec: OutputSpec
     shard: Shard
     records: list[_Record]
-    shared: bool  # it draws from generators that other devices' replays use too
+    shared: bool  # it uses generators, or a dual level, that other devices' replays use too
     external: bool
     alone: bool  # its backward passes set those generators too
 

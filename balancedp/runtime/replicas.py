@@ -46,6 +46,10 @@ from balancedp.scheduler.timing import StepTimer
 from balancedp.scheduler.wire import can_stream, choose_wire
 
 T = TypeVar("T")
+_SHARED_LEVEL = (
+    "forward uses forward-mode AD, whose state all threads share, and under sync_batchnorm=True "
+    "the workers cannot take turns. Results may be wrong. Pass sync_batchnorm=False."
+)
 
 
 class ReplicaSet:
@@ -303,11 +307,13 @@ class ReplicaSet:
         """Workers that share a generator would otherwise draw in an order that cannot recur."""
         effects, settings = self._call.effects, self._request.settings
         if self._request.synchronised:
+            if effects.forward_ad:
+                self._call.warn("forward AD", _SHARED_LEVEL)
             return False  # they wait for each other at each layer
         sharing = len(set(self.devices.values())) < len(self.devices)
         if "cpu" in effects.draws_in_checkpoint or (effects.draws_in_checkpoint and sharing):
             return True
-        if effects.race_in_backward(self.devices.values()):
+        if effects.forward_ad or effects.race_in_backward(self.devices.values()):
             return True
         if self._schedule.recomputed:
             return effects.draws_on_host or sharing

@@ -1,5 +1,8 @@
 """A plain call is ordinary autograd, and hooks fire as on one device."""
 
+import functools
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +18,28 @@ def test_autograd_grad_leaves_no_gradients_behind(rig):
     for a, b in zip(actual, expected, strict=True):
         same(a, b)
     assert all(p.grad is None for p in net.parameters())
+
+
+@both_routes
+@pytest.mark.parametrize("cap", [None, 2])
+def test_workers_take_turns_at_forward_mode_ad(sim, route, cap):
+    inside, most = [], []
+
+    def slow(self, x):
+        inside.append(None)
+        time.sleep(0.005)  # so that another worker comes, if it can
+        most.append(len(inside))
+        inside.pop()
+        return self.net(x)
+
+    def body(self, x):
+        return torch.func.jvp(functools.partial(slow, self), (x,), (x,))[1]
+
+    (net, twin), x, y = twins(Around(body)), rand(8, 6), rand(8, 5)
+    train(sim.wrap(net, loss_fn=F.mse_loss, max_micro_batch=cap), route, x, target=y)
+    F.mse_loss(twin(x), y).backward()
+    same_gradients(net, twin)
+    assert max(most) == 1
 
 
 @pytest.mark.parametrize("cap", [None, 4])
