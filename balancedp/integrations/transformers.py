@@ -75,7 +75,6 @@ class BalancedTrainer(Trainer):
             if isinstance(given[name], Sequence):
                 given[name] = given[name][self.args.process_index]
         self._options = {name: value for name, value in given.items() if name != "shares"}
-        self.args.average_tokens_across_devices = True  # or the loss would depend on the split
 
     def _set_up_devices(self) -> None:
         for half in ("fp16", "bf16") if self._options.get("pool_memory") else ():
@@ -95,19 +94,18 @@ class BalancedTrainer(Trainer):
         if "_constructing" in vars(self) and self.args.n_gpu > 1:
             self._constructing.enter_context(self._as_one_device())  # TRL refuses several
 
-    def compute_loss(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
-    ) -> Any:
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inherited: Any = super().compute_loss
+        return_outputs = args[0] if args else kwargs.get("return_outputs")
         wrapper = self._wrapper_in(model)
         with self._as_one_device():
             if wrapper is None or inherited.__func__ is not Trainer.compute_loss:
-                return inherited(model, inputs, return_outputs, *args, **kwargs)
+                return inherited(model, inputs, *args, **kwargs)
             # Logits are most of the traffic and of the first device's memory, and seldom needed.
             outside = self.label_smoother is not None or self.compute_loss_func is not None
             wrapper.has_loss, wrapper.loss_only = not outside, not (return_outputs or outside)
             try:
-                return inherited(model, inputs, return_outputs, *args, **kwargs)
+                return inherited(model, inputs, *args, **kwargs)
             finally:
                 wrapper.has_loss = wrapper.loss_only = False
 

@@ -80,6 +80,44 @@ def test_other_losses_keep_their_batches(pool, alone, tmp_path, name):
         assert first_step(found, "passes") == [3, 1]
 
 
+def train_with_penalty(rank, folder):
+    with launched(rank):
+        late = trainers.balanced(trainers.with_penalty(since=1))
+        with pytest.warns(UserWarning, match="gained a second term"):
+            build("plain", folder, 1, 4, kind=late, changes={"max_steps": 2}).train()
+        kind = trainers.with_penalty()
+        return [
+            outcome(build("plain", folder, 2, 2, changes={"max_steps": 2}, **options))
+            for options in ({"kind": trainers.balanced(kind), "shares": [3, 1]}, {"kind": kind})
+        ]
+
+
+def test_a_penalty_that_starts_at_zero_counts_as_under_ddp(pool, tmp_path):
+    for found, expected in pool.run(2, train_with_penalty, folder=tmp_path):
+        same_outcome(found, expected)
+
+
+def train_without_averaging(rank, folder):
+    def loss(output, labels, num_items_in_batch):
+        return output.logits.square().mean()
+
+    changes = {"average_tokens_across_devices": False, "max_steps": 2}
+    with launched(rank):
+        options = {"changes": changes, "compute_loss_func": loss}
+        found = outcome(build("plain", folder, 2, 2, shares=[3, 1], **options))
+        return found, outcome(build("plain", folder, 2, 2, stock=True, **options))
+
+
+def test_a_script_that_does_not_average_tokens_keeps_its_scale(pool, alone, tmp_path):
+    for found, expected in pool.run(2, train_without_averaging, folder=tmp_path):
+        same_outcome(found, expected)
+    changes = {"average_tokens_across_devices": False, "max_steps": 2}
+    for [found] in pool.run(
+        2, train, name="plain", folder=tmp_path, batch=1, steps=4, changes=changes
+    ):
+        same_outcome(found, alone("plain", 2, 4, changes=changes))
+
+
 def test_a_rank_without_samples_adds_nothing(pool, alone, tmp_path):
     expected = alone("sft", 2, 2)
     options = {"batch": 1, "steps": 2, "shares": [1, 0]}

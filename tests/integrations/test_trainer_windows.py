@@ -107,6 +107,37 @@ def test_a_loss_that_needs_the_first_device_is_split_by_rows(on_two, alone):
     assert found[1][-1]["balance/sim:1/samples"] == 1
 
 
+def test_a_penalty_that_starts_at_zero_keeps_its_batches(on_two, alone):
+    kind = trainers.with_penalty()
+    expected = alone("plain", 4, 2, kind=kind)
+    same_outcome(outcome(on_two("plain", 2, 2, kind=trainers.balanced(kind))), expected)
+
+
+def test_a_term_that_comes_after_regrouping_warns(on_two):
+    trainer = on_two("plain", 1, 4, SHORT, kind=trainers.balanced(trainers.with_penalty(since=1)))
+    with pytest.raises(UserWarning, match="gained a second term"):
+        trainer.train()
+    assert trainer.state.global_step == 1
+
+
+@pytest.mark.filterwarnings("ignore:BalancedTrainer cannot deal whole batches.*self.seen")
+@pytest.mark.parametrize(("batch", "steps"), [(2, 2), (8, 1)])
+def test_a_tensor_that_compute_loss_updates_counts_each_sample_once(on_two, batch, steps):
+    class Counting(BalancedTrainer):
+        def compute_loss(self, model, inputs, **options):
+            self.seen += inputs["attention_mask"].sum(0)
+            return super().compute_loss(model, inputs, **options)
+
+    data = trainers.padded(16)
+    changes = {"max_steps": 8 // (batch * steps)}
+    trainer = on_two(
+        "plain", batch, steps, changes, kind=Counting, train_dataset=data, shares=[1, 1]
+    )
+    trainer.seen = torch.zeros(8, device="sim:0")
+    trainer.train()
+    assert trainer.seen.tolist() == sum(row["attention_mask"] for row in data).tolist()
+
+
 def test_a_training_step_of_ones_own_is_not_skipped(on_two, alone):
     rows = []
 

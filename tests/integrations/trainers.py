@@ -33,6 +33,20 @@ def balanced(kind):
     )
 
 
+def with_penalty(since=0):
+    """A trainer that pulls the last weight to where it began, from step `since` on."""
+
+    class Penalised(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            loss, weight = super().compute_loss(model, inputs, **options), self.model.lm_head.weight
+            if self.state.global_step < since:
+                return loss
+            return loss + (weight - start.to(weight.device)).square().sum()
+
+    start = llama().lm_head.weight.detach()
+    return Penalised
+
+
 def llama():
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, pad_token_id=0))

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 import torch.distributed as dist
@@ -29,7 +29,8 @@ def metrics_kept_local(
 
     def local(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
         def call(data: Any, *args: Any, **kwargs: Any) -> Any:
-            if sys._getframe(1).f_globals["__name__"] in TRL_TRAINERS:
+            frame = inspect.currentframe()
+            if frame and frame.f_back and frame.f_back.f_globals["__name__"] in TRL_TRAINERS:
                 return data
             if refuse:
                 raise RuntimeError(_WOULD_HANG.format(name=f"accelerator.{name}"))
@@ -63,5 +64,5 @@ def _guarded() -> dict[str, Callable[..., Any]]:
 
         return call
 
-    functions = inspect.getmembers(dist, inspect.isfunction)
+    functions = [pair for pair in vars(dist).items() if type(pair[1]) is FunctionType]
     return {name: guard(name, each) for name, each in functions if name.startswith(_OF_TORCH)}

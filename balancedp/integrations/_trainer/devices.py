@@ -42,6 +42,8 @@ class DeviceWindows(WindowRunner):
         if not is_indexed(loader) or self._obstacle():
             return loader
         self._survey = found = survey(trainer, loader)
+        if found.written:
+            return loader
         size, steps = (
             max(1, trainer._train_batch_size // args.n_gpu),
             args.gradient_accumulation_steps,
@@ -94,6 +96,8 @@ class DeviceWindows(WindowRunner):
         trainer, args = self._trainer, self._trainer.args
         if name := self._overridden("training_step", "get_batch_samples", "_prepare_inputs"):
             return f"{type(trainer).__name__} has its own {name}"
+        if self._survey.written:
+            return f"compute_loss changes self.{self._survey.written}, which devices would copy"
         for name in ("reduction", "loss_count", "batch_dims", "sync_batchnorm"):
             if trainer._options.get(name):
                 return f"{name} is about the model's own calls"
@@ -131,6 +135,7 @@ class DeviceWindows(WindowRunner):
         if self._loss is None or not self._loss.is_current(trainer):
             self._loss = TrainerLoss(trainer)
         self._loss.counted = counted = count is not None
+        self._loss.regrouped = self._stock is not None and not has_router_loss(trainer)
         self._loss.divisor = 1 if is_scaled(trainer, counted=counted) else len(pieces)
         # With any num_items_in_batch, the wrapper adds the losses up, as the trainer does.
         extra = {"num_items_in_batch": count if counted else 1}

@@ -5,7 +5,7 @@ had. Only the rank that runs them changes, so DDP's plain average stays right.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -26,10 +26,16 @@ from balancedp.integrations._trainer.loader import (
     pieces_of,
 )
 from balancedp.integrations._trainer.speeds import RankSpeeds
-from balancedp.integrations._trainer.survey import device_of, has_router_loss, survey
+from balancedp.integrations._trainer.survey import (
+    device_of,
+    has_router_loss,
+    has_several_terms,
+    survey,
+)
 from balancedp.integrations._trainer.view import copied_state, patched
 from balancedp.integrations._trainer.window import (
     ROUTER_LOSS,
+    SECOND_TERM,
     Pieces,
     WindowRunner,
     take,
@@ -43,6 +49,7 @@ class RankWindows(WindowRunner):
     """This runner gives each rank as many of a window's batches, or samples, as it has time for."""
 
     _stand_in: Any = None  # the batch of a rank that has none, but must join the all-reduce
+    _regrouped = False  # the pieces are other than the trainer's own batches
     _total = 0  # of all ranks' pieces
     _last: tuple[int, Timer] | None = None  # this rank's work in the latest step, and its time
     _tokens_seen = 0  # by TRL on all ranks, when they last compared
@@ -65,6 +72,7 @@ class RankWindows(WindowRunner):
             )
             return loader
         by_sample = all(each.additive for each in found) and not has_router_loss(trainer)
+        self._regrouped = by_sample
         if has_router_loss(trainer):
             self._warn("router", ROUTER_LOSS)
         steps, ranks, rank = args.gradient_accumulation_steps, args.world_size, args.process_index
@@ -109,7 +117,12 @@ class RankWindows(WindowRunner):
         self._trainer.wrapper.observe(sizes, timings)
         self._total, self._last = sum(map(len, sizes)), None
         counted = inputs[-1] or [_without_labels(self._stand_in)]
-        return inputs, self._trainer._get_num_items_in_batch(counted, device)
+        args = self._trainer.args
+        with patched(args, average_tokens_across_devices=True):  # or it would depend on the split
+            items = self._trainer._get_num_items_in_batch(counted, device)
+        # Without that option the loss is not multiplied by the number of ranks.
+        whole = items is None or args.average_tokens_across_devices
+        return inputs, items if whole else items / args.world_size
 
     def merge_metrics(self) -> None:
         """This gives every rank the metrics that TRL has kept on all of them."""
@@ -145,7 +158,7 @@ class RankWindows(WindowRunner):
     def _run(self, model: Any, pieces: Pieces, count: Any) -> Tensor:
         trainer, step = self._trainer, self._own["training_step"]
         trainer.current_gradient_accumulation_steps = self._total / trainer.args.world_size
-        guarded = partial(without_collectives, trainer.compute_loss)
+        guarded = partial(self._checked_loss, trainer.compute_loss)
         with (
             metrics_kept_local(trainer.accelerator, refuse=True),
             patched(trainer, compute_loss=guarded),
@@ -166,6 +179,12 @@ class RankWindows(WindowRunner):
                 losses.append(step(model, pieces[-1], count))
         self._last = (work, timer) if timer.seconds() else None
         return torch.stack(losses).sum(0)
+
+    def _checked_loss(self, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loss = without_collectives(compute_loss, *args, **kwargs)
+        if self._regrouped and isinstance(loss, Tensor) and has_several_terms(loss):
+            self._warn("second term", SECOND_TERM)
+        return loss
 
     def _join(self, model: Any, count: Any) -> Tensor:
         trainer, state = self._trainer, copied_state(self._trainer)

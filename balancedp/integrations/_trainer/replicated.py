@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from balancedp._torch_compat import dispatch_modes
 from balancedp.batch.tree import tensors_in
+from balancedp.integrations._trainer.survey import has_several_terms
 from balancedp.integrations._trainer.view import patched, view_of
+from balancedp.integrations._trainer.window import SECOND_TERM
 from balancedp.probe.monitor import OpMonitor
 
 
@@ -21,6 +23,7 @@ class TrainerLoss(nn.Module):
     """
 
     counted = False  # whether the trainer has a num_items_in_batch
+    regrouped = False  # whether the batches are other than the trainer's own
     divisor = 1  # of each batch's loss
 
     def __init__(self, trainer: Any) -> None:
@@ -48,6 +51,8 @@ class TrainerLoss(nn.Module):
         with contextlib.ExitStack() as stack:
             _autocast_models_only(stack, held, device.type)
             loss: Tensor = view.compute_loss(self.model, inputs, num_items_in_batch=count)
+        if self.regrouped and has_several_terms(loss):
+            trainer._warn("second term", SECOND_TERM)
         for name, value in held.items():
             if getattr(view, name) is not value:
                 raise RuntimeError(f"it assigns self.{name}, of which each device has a copy")

@@ -17,6 +17,11 @@ ROUTER_LOSS = (
     "and not for the whole batch. Set router_aux_loss_coef=0 and output_router_logits=False to "
     "train without it."
 )
+SECOND_TERM = (
+    "The loss has gained a second term since training began. BalancedTrainer has been regrouping "
+    "the samples, so a term that does not divide by num_items_in_batch now counts once for each "
+    "piece. Add it from the first step on, with a weight of 0, and batches will stay whole."
+)
 
 
 class Pieces(list[Any]):
