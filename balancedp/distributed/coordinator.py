@@ -152,6 +152,19 @@ class SamplerCoordinator:
                 return {rank for rank, size in enumerate(batch.sizes) if not size}
         return set()
 
+    def hides_stand_ins(self, arrived: Sequence[Sizes]) -> bool:
+        """This is true if the call seems to join several samplers' batches, one with stand-ins."""
+        cursors = (each for each in self._cursors().values() if not each.abandoned)
+        held = [batch for each in cursors if (batch := each.current)]
+        if len(held) < 2 or not any(batch.stand_ins for batch in held):
+            return False
+        given = ([batch.given(rank) for rank in range(len(batch.sizes))] for batch in held)
+        return not any(
+            [n * sum(sizes) for n in own] == [n * sum(own) for n in sizes]
+            for own in given
+            for sizes in arrived
+        )
+
     def _cursors(self) -> dict[int, EpochCursor]:
         """The most recently used cursor comes first."""
         found = [(serial, each._cursor) for serial, each in self._samplers.items() if each._cursor]

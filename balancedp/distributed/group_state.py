@@ -19,6 +19,11 @@ from balancedp.request.request import Goal, Request
 from balancedp.request.warn import Warn
 from balancedp.scheduler.timing import StepTimer
 
+_JOINED = (
+    "This call seems to join the batches of several loaders, and one of them is too short for all "
+    "ranks, so some have samples that only stand in. The wrapper cannot tell those apart, and "
+    "counts them twice. Pass drop_last=True, or call the model once for each loader."
+)
 _MOST_CALLS = 1024  # between two exchanges, whose times are added up
 
 
@@ -96,11 +101,15 @@ class RankGroupState:
                 rank_shares.observe(timings)
         return list(reports)
 
-    def counting(self, request: Request, reports: Sequence[RankReport]) -> dict[int, RankReport]:
+    def counting(
+        self, request: Request, reports: Sequence[RankReport], warn: Warn
+    ) -> dict[int, RankReport]:
         """These are the reports whose samples belong to the global batch, by rank."""
         assert self._first is not None
         arrived = list(zip(*(report.counts for report in reports), strict=True))
         idle = self.coordinator.stand_ins(self._first, arrived, request.caller.grad)
+        if not idle and request.caller.grad and self.coordinator.hides_stand_ins(arrived):
+            warn("joined", _JOINED)
         working = {rank: report for rank, report in enumerate(reports) if report.size}
         return {rank: each for rank, each in working.items() if rank not in idle} or working
 

@@ -284,7 +284,7 @@ class RankCall:
         tie = partial(group.backward.tie, inputs, begin)
         rank, warn = group.channel.rank, self._call.warn
         if self.together:
-            counting = group.counting(request, reports)
+            counting = group.counting(request, reports, warn)
             counting = with_terms(counting) if self._many and not group.as_ddp else counting
             idle = rank not in counting
         else:

@@ -136,6 +136,7 @@ class BalancedLoader(DataLoaderShard):  # type: ignore[misc]
         options = _options(stock, in_order=True)  # a step's shards belong together
         self._unequal = DataLoader(stock.dataset, batch_sampler=self.shards, **options)
         self.samples: int | None = None  # that count in the batch in hand, if shards are unequal
+        self.interrupted = False  # another loader has begun a pass since that batch, or backward
         self._skipped = self._resume_at = self._received = 0
         self._generator_before: Tensor | None = None  # the state that gave this pass its order
 
@@ -150,6 +151,8 @@ class BalancedLoader(DataLoaderShard):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         self._received, self._resume_at = max(self._skipped, self._resume_at), 0
         self.samples = None
+        if isinstance(outer := self.gradient_state.active_dataloader, BalancedLoader):
+            outer.interrupted = True
         if self.shards.places is None or (not self._received and self._evaluates()):
             epoch, first, self._received = self.iteration, self._received, 0
             for self._received, batch in enumerate(super().__iter__(), 1):
@@ -191,7 +194,7 @@ class BalancedLoader(DataLoaderShard):  # type: ignore[misc]
         assert places is not None
         for batch in self._unequal:
             size = shards.sizes.popleft()
-            self.samples = 0 if places.stand_in else size
+            self.samples, self.interrupted = 0 if places.stand_in else size, False
             self._received += 1
             self.end_of_dataloader = self._received == len(shards)
             if self.device is not None:

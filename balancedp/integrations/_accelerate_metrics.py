@@ -14,6 +14,11 @@ UNWEIGHTED = (
     "batch's mean. Gather a value for each sample, such as loss.repeat(len(batch)), or reduce "
     "sums and counts. Gradients are not affected."
 )
+AFTER_ANOTHER_PASS = (
+    "This rank's training batch only stands in for an empty shard, but its values are counted, "
+    "since another loader has run meanwhile. That is right for a validation's totals. Gather the "
+    "training batch's own values before validating."
+)
 
 
 def gather_unequal(data: Any, samples: int, usual: int, warn: Warn) -> Any:

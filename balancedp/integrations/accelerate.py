@@ -23,6 +23,7 @@ from balancedp.integrations._accelerate_loaders import (
     widened,
 )
 from balancedp.integrations._accelerate_metrics import (
+    AFTER_ANOTHER_PASS,
     UNWEIGHTED,
     for_all_devices,
     gather_objects,
@@ -166,7 +167,7 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         loader = self.gradient_state.active_dataloader
         if isinstance(loader, BalancedLoader):
-            loader.shards.trains = True
+            loader.shards.trains, loader.interrupted = True, False
         if self.num_devices > 1 and (why := self._why_unbalanced(loader)):
             self._warn("unbalanced", f"This loop cannot be balanced, because {why}, or {_MANY}.")
         super().backward(loss, **kwargs)
@@ -176,7 +177,7 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
         if loader is None or loader.samples is None:
             return super().gather(tensor)
         usual = loader.shards.global_batch_size // self.num_devices
-        return gather_unequal(tensor, loader.samples, usual, self._warn)
+        return gather_unequal(tensor, self._samples(loader), usual, self._warn)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         batches = getattr(self.gradient_state.active_dataloader, "batch_sampler", None)
@@ -187,14 +188,14 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
         if loader is None or loader.samples is None:
             return super().gather_for_metrics(input_data, use_gather_object)
         if use_gather_object or not only_tensors(input_data):
-            return gather_objects(input_data, loader.samples)
+            return gather_objects(input_data, self._samples(loader))
         return self.gather(input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         loader = None if tensor is self.flag_tensor else self._unequal_loader()  # check_trigger's
         if loader is not None and reduction == "mean":
             self._warn("unweighted", UNWEIGHTED)
-        elif loader is not None and reduction == "sum" and not loader.samples:
+        elif loader is not None and reduction == "sum" and not self._samples(loader):
             tensor = recursively_apply(torch.zeros_like, tensor)  # a stand-in adds nothing
         return super().reduce(tensor, reduction, scale)
 
@@ -335,6 +336,12 @@ class BalancedAccelerator(Accelerator):  # type: ignore[misc]
         if largest <= self.num_devices and not self.gradient_state.end_of_dataloader:
             return f"a step has {largest} samples for {self.num_devices} devices. Raise batch_size"
         return None
+
+    def _samples(self, loader: BalancedLoader) -> int:
+        """After a pass over another loader, the values are likelier that one's than the batch's."""
+        if loader.interrupted and not loader.samples:
+            self._warn("stand-in", AFTER_ANOTHER_PASS)
+        return loader.samples or int(loader.interrupted)
 
     def _unequal_loader(self) -> BalancedLoader | None:
         loader = self.gradient_state.active_dataloader

@@ -503,6 +503,33 @@ def test_evaluation_on_ranks_counts_each_sample_once(rank):
 
 
 @launched
+def test_a_validations_totals_count_a_rank_whose_training_batch_stands_in(rank):
+    accelerator = on_a_rank()
+    loaders = DataLoader(samples(9), BATCH), DataLoader(samples(16), BATCH)
+    model, training, validation = accelerator.prepare(mlp(), *loaders)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x, y, _ in training:
+            accelerator.backward(F.cross_entropy(model(x), y))
+            with torch.no_grad():
+                logits = torch.cat([model(x) for x, _, _ in validation])
+            assert accelerator.reduce(torch.tensor(len(logits))) == 16
+            assert len(accelerator.gather(logits)) == 16
+    assert ["only stands in" in str(each.message) for each in caught] == [True] * rank
+
+
+@launched
+def test_joined_batches_that_hide_a_stand_in_warn(rank):
+    accelerator = on_a_rank()
+    loaders = DataLoader(samples(9), BATCH), DataLoader(samples(40), BATCH)
+    model, *loaders = accelerator.prepare(mlp(), *loaders)
+    pairs = zip(*loaders, strict=False)
+    model(torch.cat([x for x, _, _ in next(pairs)])).sum().backward()
+    with pytest.warns(UserWarning, match="join the batches of several loaders"):
+        model(torch.cat([x for x, _, _ in next(pairs)])).sum().backward()
+
+
+@launched
 def test_ranks_that_train_two_models_in_eval_mode(rank):
     """The first step is accelerate's own. The last has a stand-in, which neither model counts."""
     accelerator, dataset = on_a_rank(), samples(17)
