@@ -292,8 +292,9 @@ class RankCall:
             idle = not self._size or group.coordinator.stands_in(self._counts[0])
         if group.as_ddp and idle and self._size:
             warn("stand-in", _STAND_IN)
+        piece = replace(local.piece, value=None)  # or the graph would keep the outputs alive
         weighting = LossWeighting(
-            request, group.channel, counting, begin, tie, local.piece, warn, idle, group.as_ddp
+            request, group.channel, counting, begin, tie, piece, warn, idle, group.as_ddp
         )
         if weighting.idle:
             transaction.rollback()  # its samples only stood in

@@ -1,11 +1,12 @@
 """Ranks refuse pool_memory, and divide the optimizer's state with ZeroRedundancyOptimizer."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from reference import both_routes, mlp, train
+from reference import both_routes, mlp, rand, train
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from balancedp import BalancedDistributedDataParallel
@@ -21,6 +22,15 @@ def test_pooling_is_refused_before_a_process_group_is_needed(value):
     advice = r"BalancedDataParallel\(module, pool_memory=True\).*ZeroRedundancyOptimizer"
     with pytest.raises(ValueError, match=rf"pool_memory.*got {value!r}: DDP keeps.*{advice}"):
         BalancedDistributedDataParallel(mlp(), pool_memory=value)
+
+
+@on_ranks(2)
+def test_outputs_that_the_script_drops_are_freed_before_backward():
+    model, _ = wrapped(mlp(), reduction="mean")
+    logits = model(rand(4, 6))
+    storage, loss = weakref.ref(logits.untyped_storage()), logits.log_softmax(1).mean()
+    del logits
+    assert storage() is None and loss.requires_grad
 
 
 @both_routes
