@@ -74,6 +74,21 @@ def test_under_reduction_ddp_no_sync_waits_for_nobody(rank, route):
 
 
 @on_ranks(2)
+def test_a_mean_that_the_script_scales_is_exact_without_waiting(rank):
+    (model, twin), x, size = wrapped(mlp(), reduction="ddp", shares=[3, 1]), rand(16, 6), 8
+    first, last = DataLoader(x, batch_sampler=model.batch_sampler(x, size, drop_last=True))
+    if rank:  # it begins only when the other has finished its micro-step
+        torch.distributed.barrier()
+    with model.no_sync():
+        (model(first).square().mean() * len(first) * 2 / size).backward()
+    if not rank:
+        torch.distributed.barrier()
+    (model(last).square().mean() * len(last) * 2 / size).backward()
+    (twin(x).square().mean() * 2).backward()
+    same_gradients(model.module, twin)
+
+
+@on_ranks(2)
 def test_under_reduction_ddp_a_stand_in_adds_nothing(rank):
     (model, twin), x = wrapped(mlp(), reduction="ddp"), rand(1, 6)
     for context in (model.no_sync, contextlib.nullcontext):
