@@ -28,7 +28,34 @@ Sources = frozenset[Hashable]
 _ONLY_FIRST = frozenset({"copy", "expand_as", "reshape_as"})  # the others lend a shape or a type
 
 
-class DataflowTracer(ScalarTracer):
+class LocatingTracer(ScalarTracer):
+    """This tracer also knows in which modules it has noted something."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.eventful: set[int] = set()  # their ids
+        self._located = 0  # notes
+
+    def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._located = self._notes()
+        result = super()._run(func, args, kwargs)
+        self._locate()
+        return result
+
+    def _note_scalar(self, *args: Any) -> None:
+        super()._note_scalar(*args)
+        self._locate()
+
+    def _notes(self) -> int:
+        return len(self.records) + len(self.columns) + len(self.mixing)
+
+    def _locate(self) -> None:
+        if self._notes() > self._located:
+            self._located = self._notes()
+            self.eventful.update(_running_modules())
+
+
+class DataflowTracer(LocatingTracer):
     """This tracer also knows each tensor's sources. It is too slow for a real pass."""
 
     def __init__(self) -> None:
@@ -38,7 +65,6 @@ class DataflowTracer(ScalarTracer):
         self.suspects: list[tuple[str, tuple[int, ...]]] = []
         self.reads: set[str] = set()
         self.rearranges = False  # the samples, or something made of them
-        self.eventful: set[int] = set()  # the ids of the modules in which something was noted
         self.reuses = False  # a loss took a scalar that the module had made
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Sources]()
         self._recorded: dict[int, Sources] = {}  # by a record's id, as of that moment
@@ -80,8 +106,6 @@ class DataflowTracer(ScalarTracer):
         ):
             found |= {UNCOUNTED}
         made = *self.records[records:], *self.columns[columns:]
-        if made or len(self.mixing) > mixing:
-            self.eventful.update(_running_modules())
         self._recorded.update({id(record): found for record in made})
         if op in ALONG_A_DIMENSION and SAMPLES in found and (dims := dimensions(op, args, kwargs)):
             found |= {len(self.suspects)}

@@ -81,6 +81,7 @@ class Piece:
     rules: Rules = field(default_factory=dict)
     counted: dict[Path, tuple[Basis, bool, bool]] = field(default_factory=dict)
     denominators: dict[Path, tuple[Denominator, ...]] = field(default_factory=dict)  # if several
+    eventful: frozenset[int] = frozenset()  # modules that the tracer must not skip, by position
 
 
 class OutputMismatchError(Exception):

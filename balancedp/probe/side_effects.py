@@ -33,6 +33,7 @@ class SideEffects:
     collective: bool = False  # it communicates with other processes
     reentrant: bool = False  # it has a checkpoint that runs a backward pass of its own
     needs_storage: bool = False  # a kernel of its own takes a weight's address
+    eventful: frozenset[int] = frozenset()  # the modules that make scalars in a window, by position
     forward_ad: bool = False  # it opens a dual level, which all threads share
 
     def fetchable(self, positions: frozenset[int]) -> frozenset[int]:

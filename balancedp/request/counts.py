@@ -8,7 +8,7 @@ from torch import Tensor
 
 from balancedp.batch.counting import Basis, Counted, count
 from balancedp.batch.denominators import Denominator
-from balancedp.batch.expression import Expressions
+from balancedp.batch.expression import TENSOR, Expression, Expressions
 from balancedp.batch.formula import Reading
 from balancedp.batch.rules import Count, Join, Piece, Rule, for_output
 from balancedp.batch.tracing import ScalarTracer
@@ -27,8 +27,9 @@ def count_scalars(
     tracer: ScalarTracer,
     piece: Piece,
     user_count: Callable[[Path], float | None],
-) -> None:
-    expressions = Expressions(tracer)
+) -> bool:
+    """The result is false if a count rests on a tensor whose origin the tracer has not seen."""
+    expressions, used = Expressions(tracer), list[Expression]()
     divided = any(
         n == _DIVIDED and leaf is not None
         for n, leaf in zip(whole.batch.names, whole.batch.leaves, strict=True)
@@ -48,7 +49,8 @@ def count_scalars(
         else:
             numbers = whole.is_sequence or "item" in tracer.mixing or _selects(leaf)
             is_mean = stated in ("mean", "gather")
-            found = count(expressions.of(leaf), rows, numbers_count=numbers, is_mean=is_mean)
+            used.append(expressions.of(leaf))
+            found = count(used[-1], rows, numbers_count=numbers, is_mean=is_mean)
         value = found.value if whole.rows else leaf.new_zeros(leaf.shape)
         piece.rules[path] = _SUM if found.denominator is None else _MEAN
         piece.counted[path] = found.basis, found.mixed, found.opaque and stated in ("auto", None)
@@ -58,6 +60,7 @@ def count_scalars(
         return value
 
     piece.value = transform(piece.value, visit, result=True)
+    return not any(each.op == TENSOR for expression in used for each in expression.walk())
 
 
 def _selects(scalar: Tensor) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from balancedp._torch_compat import let_modes_see_cross_entropy
+from balancedp.batch.dataflow import LocatingTracer
 from balancedp.batch.expression import Expressions
 from balancedp.batch.formula import read
 from balancedp.batch.graph import leaves_behind
@@ -160,12 +161,14 @@ class Request:
         given: Any = self._user_counts(leaves) if spec.counts_itself else {}
         if traced and self.snapshot.compiled:
             let_modes_see_cross_entropy()
-        tracer, idle = ScalarTracer(), contextlib.nullcontext()
+        locates = spec.counts_itself and not (piece.start or self.snapshot.compiled)
+        tracer, idle = LocatingTracer() if locates else ScalarTracer(), contextlib.nullcontext()
         traces_module = spec.counts_itself or (spec.traced and spec.scalars_in_module)
         watch = MixingWatch() if not traces_module and self._is_watched(spec, piece) else None
         with self.caller.autocast(), self.ambient():
-            quiet = self._quiet_layers(spec, replica, piece) if traces_module else []
-            with tracer if traces_module else watch or idle, untraced(tracer, quiet):
+            quiet = self._quiet_layers(spec, replica) if traces_module else []
+            skipped = quiet if piece.start else []
+            with tracer if traces_module else watch or idle, untraced(tracer, skipped):
                 piece.value, target = self.forward(replica.module, leaves)
             if spec.loss_inside:
                 inner = [t.grad_fn for t in tensors_in([piece.value, target], result=True)]
@@ -185,7 +188,15 @@ class Request:
         if spec.traced:
             read_scalars(spec.rules, tracer, piece)
         if self.whole is not None and spec.counts_itself:
-            count_scalars(self.settings, self.whole, tracer, piece, lambda p: for_output(given, p))
+            seen = count_scalars(
+                self.settings, self.whole, tracer, piece, partial(for_output, given)
+            )
+            noted = tracer.eventful if isinstance(tracer, LocatingTracer) else set()
+            if locates and not spec.eventful:
+                own = enumerate(replica.modules)
+                piece.eventful = frozenset(k for k, each in own if not k or id(each) in noted)
+            elif any(id(each) in noted if locates else not seen for each in quiet):
+                piece.eventful = frozenset(range(len(replica.modules)))  # none is skipped again
 
     def _user_counts(self, leaves: Leaves) -> Any:
         option = self.settings.loss_count
@@ -193,14 +204,9 @@ class Request:
             return {key: self.user_count(leaves, (key,)) for key in option}
         return self.user_count(leaves, ())
 
-    def _quiet_layers(
-        self, spec: OutputSpec, replica: Replica | ModuleSnapshot, piece: Piece
-    ) -> list[nn.Module]:
+    def _quiet_layers(self, spec: OutputSpec, replica: Replica | ModuleSnapshot) -> list[nn.Module]:
         snapshot = self.snapshot
-        if (
-            not (piece.start and spec.eventful and isinstance(replica, Replica))
-            or snapshot.compiled
-        ):
+        if not (spec.eventful and isinstance(replica, Replica)) or snapshot.compiled:
             return []
         find = partial(quiet_layers, snapshot, spec.eventful)
         return [replica.modules[k] for k in snapshot.params.kept(("quiet", spec.eventful), find)]

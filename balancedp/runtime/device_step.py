@@ -205,6 +205,11 @@ class DeviceStep:
         except CompiledRead:
             self.report.compiled_read = True
             raise ReplanError from None
+        if piece.eventful:
+            self.report.effects = SideEffects(eventful=piece.eventful)
+            if spec.eventful:  # other pieces may have skipped those modules
+                replica.release()
+                raise ReplanError
         self.report.launch_seconds = self.report.launch_seconds or time.perf_counter() - began
         updates = None
         if piece.start == 0:

@@ -30,7 +30,7 @@ _EXTERNAL = (
 
 def window_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
     request = dealer.request
-    spec = OutputSpec({}, request.goal is Goal.LOSS, counts_itself=True)
+    spec = OutputSpec({}, request.goal is Goal.LOSS, eventful=effects.eventful, counts_itself=True)
     pieces, trims, warnings = _whole_batches(dealer, spec)
     footprint = dealer.prober.window_footprint(loss_inside=spec.loss_inside)
     if effects.external:

@@ -10,8 +10,10 @@ from memory.scarcity import hungry, limit
 from reference import Around, mlp, rand, same, same_gradients, twins
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
+from torch.overrides import _get_current_function_mode_stack
 
 from balancedp import BalancedDataParallel
+from balancedp.batch.tracing import ScalarTracer
 
 from .text import build, padded, tagger
 
@@ -34,6 +36,29 @@ def test_a_buffer_that_follows_single_samples_is_named(sim):
     net.register_buffer("total", rand(6))
     with pytest.warns(UserWarning, match="forward updates 'total' from the batch"):
         sim.wrap(net).forward_backward_many([(rand(1, 6),) for _ in range(4)])
+
+
+@pytest.mark.parametrize("late", [0, 3], ids=["first batch", "later batch"])
+def test_a_count_that_moves_into_an_untraced_layer(sim, late):
+    def layer(self, x, mask, inside):
+        traced.append(any(isinstance(m, ScalarTracer) for m in _get_current_function_mode_stack()))
+        terms = self.net(x)[:, 0].square() * mask
+        return terms.sum() / mask.sum() if inside else terms
+
+    def body(self, x, mask, inside):
+        terms = self.net(x, mask, inside)
+        return terms.sum() / mask.sum() if terms.dim() else terms
+
+    traced, deep = [], nn.Sequential(mlp(6, 6), mlp(6, 6), mlp())
+    net, twin = twins(Around(body, Around(layer, deep)))
+    model = sim.wrap(net, [0], None)
+    masks = [(torch.arange(5) <= k).double() for k in range(4)]
+    for step in range(3):
+        batches = [(rand(5, 6), mask, (step, k) == (2, late)) for k, mask in enumerate(masks)]
+        losses = [twin(*batch) for batch in batches]
+        traced.clear()
+        check(model, twin, batches, losses, [1, 2, 3, 4])
+        assert step != 1 or traced == [True, False, False, False]
 
 
 def packed_rows(lengths=(90, 12, 33, 64, 20, 41, 77, 50)):
