@@ -29,29 +29,29 @@ _ONLY_FIRST = frozenset({"copy", "expand_as", "reshape_as"})  # the others lend 
 
 
 class LocatingTracer(ScalarTracer):
-    """This tracer also knows in which modules it has noted something."""
+    """This tracer also finds the modules that make a scalar or may mix samples."""
 
     def __init__(self) -> None:
         super().__init__()
         self.eventful: set[int] = set()  # their ids
-        self._located = 0  # notes
 
     def _run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._located = self._notes()
+        before = self._notes()
         result = super()._run(func, args, kwargs)
-        self._locate()
+        self._locate(before)
         return result
 
     def _note_scalar(self, *args: Any) -> None:
+        before = self._notes()
         super()._note_scalar(*args)
-        self._locate()
+        self._locate(before)
 
     def _notes(self) -> int:
         return len(self.records) + len(self.columns) + len(self.mixing)
 
-    def _locate(self) -> None:
-        if self._notes() > self._located:
-            self._located = self._notes()
+    def _locate(self, before: int) -> None:
+        # The compiler cannot follow a walk up the stack.
+        if self._notes() > before and not torch.compiler.is_compiling():
             self.eventful.update(_running_modules())
 
 

@@ -1,6 +1,7 @@
 """forward_backward_many deals whole batches, and weights them as one."""
 
 import itertools
+import warnings
 
 import pytest
 import simgpu
@@ -59,6 +60,18 @@ def test_a_count_that_moves_into_an_untraced_layer(sim, late):
         traced.clear()
         check(model, twin, batches, losses, [1, 2, 3, 4])
         assert step != 1 or traced == [True, False, False, False]
+
+
+def test_a_loss_from_a_compiled_function():
+    warnings.filterwarnings("ignore", "The .grad attribute")  # the compiler's own
+    loss_fn = torch.compile(lambda out, y: F.cross_entropy(out, y), fullgraph=True, backend="eager")
+    deep = nn.Sequential(mlp(6, 6), mlp(6, 6), mlp())
+    inner = Around(lambda self, x, y: loss_fn(self.net(x), y), deep)
+    net, twin = twins(Around(lambda self, x, y: self.net(x, y), inner))
+    model, labels = BalancedDataParallel(net, ["cpu"]), torch.randint(5, (4,))
+    batches = [(rand(4, 6), labels.masked_fill(torch.arange(4) > k, -100)) for k in range(3)]
+    for _ in range(3):
+        check(model, twin, batches, [twin(*batch) for batch in batches], [1, 2, 3])
 
 
 def packed_rows(lengths=(90, 12, 33, 64, 20, 41, 77, 50)):
