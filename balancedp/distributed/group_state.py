@@ -74,8 +74,11 @@ class RankGroupState:
         return not self.as_ddp or self.backward.will_sync or many or not torch.is_grad_enabled()
 
     @property
-    def aligned(self) -> bool:
-        """This is false if the last step had trimmed pieces, whose times differ by rank."""
+    def overlaps(self) -> bool:
+        """This says whether the all-reduce should overlap the last micro-batch's backward pass.
+
+        Trimmed ones differ in cost, so the ranks would wait for each other before it and after it.
+        """
         cut = self.plan is not None and any(len(own) > 1 for own in self.plan.micro_batches)
         return not (cut and self._layout is Layout.TRIMMED and self.channel.size > 1)
 

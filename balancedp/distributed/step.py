@@ -84,7 +84,7 @@ class RankCall:
         request, group = call.request, self._group
         with transaction:
             with transaction.enter(Phase.SPLIT):
-                schedule = call.scheduler.for_rank(self._why_one_pass, aligned=group.aligned)
+                schedule = call.scheduler.for_rank(self._why_one_pass, overlap=group.overlaps)
                 if self._many and (why := self._why_unprobed()):
                     raise ValueError(_NO_WINDOWS.format(why=why))
                 executor, unprobed = self._executor(schedule, transaction)
@@ -139,7 +139,7 @@ class RankCall:
         assert self._repeatable is not None
         with transaction:
             with transaction.enter(Phase.SPLIT):
-                schedule = call.scheduler.for_rank(self._why_one_pass, aligned=False)
+                schedule = call.scheduler.for_rank(self._why_one_pass, overlap=False)
                 if schedule.spec != self._repeatable.spec or not self._can_fuse(schedule):
                     raise nothing_fits_beside(call.request, schedule.budgets)
                 fused = replace(schedule, strategy=Strategy.FUSED)

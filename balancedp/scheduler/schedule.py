@@ -96,19 +96,18 @@ def with_strategy(request: Request, schedule: Schedule, effects: SideEffects) ->
 
 
 def with_rank_strategy(
-    request: Request, schedule: Schedule, effects: SideEffects, *, aligned: bool
+    request: Request, schedule: Schedule, effects: SideEffects, *, overlap: bool
 ) -> Schedule:
     """This chooses the strategy for a rank, whose result always has a graph for DDP to follow.
 
-    Unless the ranks' last pieces are `aligned`, each runs all of its backward passes before they
-    meet. Otherwise one would wait at the meeting, and the other in the all-reduce.
+    With `overlap`, the all-reduce may overlap the last micro-batch's backward pass.
     """
     if schedule.as_stock:  # the ranks warn of that together
         return replace(schedule, strategy=Strategy.UNPROBED, warnings=())
     rules = {path: replace(rule, partial=True) for path, rule in schedule.spec.rules.items()}
     schedule = replace(schedule, spec=replace(schedule.spec, rules=rules))
     placed, fusable = _is_on_first_device(request), can_fuse(request, schedule, effects)
-    if fusable and not aligned:
+    if fusable and not overlap:
         return replace(schedule, strategy=Strategy.FUSED)
     if placed and not schedule.deal and len(schedule.plan.micro_batches[0]) == 1:
         return replace(schedule, strategy=Strategy.DIRECT)

@@ -1,10 +1,8 @@
 """This module decides how one call is divided."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
 
-from balancedp.batch.rules import Join, for_output, output_name
 from balancedp.batch.tree import tensors_in
 from balancedp.hardware.fitness import why_unfit
 from balancedp.hardware.memory import format_bytes
@@ -23,6 +21,7 @@ from balancedp.scheduler.budget import (
     nothing_fits,
     pooling_advice,
 )
+from balancedp.scheduler.cautions import idle_keys, unchecked
 from balancedp.scheduler.dealing import Dealer, Warnings
 from balancedp.scheduler.memory import MemoryPlanner
 from balancedp.scheduler.schedule import Schedule, Strategy, with_rank_strategy, with_strategy
@@ -70,7 +69,7 @@ class Scheduler:
         self.latest = with_strategy(self._request, schedule, self._effects)
         return self.latest
 
-    def for_rank(self, why_one_pass: Callable[[], str | None], *, aligned: bool) -> Schedule:
+    def for_rank(self, why_one_pass: Callable[[], str | None], *, overlap: bool) -> Schedule:
         """A rank always needs its results' rules, so it probes unless there is a reason not to."""
         if self._request.window:
             schedule = window_schedule(self._dealer(), self._effects)
@@ -82,7 +81,7 @@ class Scheduler:
             schedule = self._alone(f"the module runs in one pass, since {why}.")
         else:
             schedule = self._with_probe(self._prober.result)
-        self.latest = with_rank_strategy(self._request, schedule, self._effects, aligned=aligned)
+        self.latest = with_rank_strategy(self._request, schedule, self._effects, overlap=overlap)
         return self.latest
 
     def can_run_bare(self) -> bool:
@@ -172,7 +171,7 @@ class Scheduler:
             if serving[0] == 0 and len(serving) > 1:  # then it holds only the gradients' sums
                 text = f"{settings.first_device} gets no samples, because it {_CROWDED}"
                 serving, warnings = serving[1:], (*warnings, ("crowded", text))
-        warnings += self._idle_keys(probed)
+        warnings += idle_keys(request, probed)
         sizes, reason, balanced = self._sizes(serving, granularity, spec)
         if probed.equal is not None and len(serving) == count > 1:
             sizes, reason, balanced = self._equal_sizes(granularity), probed.equal, None
@@ -197,7 +196,7 @@ class Scheduler:
                 sizes = fit_in_one_pass(sizes, caps, granularity)
             plan = self._in_one_pass(sizes, budgets, whole_shards)
         if sum(map(len, plan.micro_batches)) > 1:
-            warnings += tuple((("unchecked", p), text) for p, text in probed.cautions(request.goal))
+            warnings += unchecked(request, probed)
             if probed.equal is not None:
                 lead = _AS_STOCK if count > 1 else "Micro-batches change this call, because"
                 warnings += (("doubt", f"{lead} {probed.equal}"),)
@@ -222,8 +221,7 @@ class Scheduler:
         schedule = trimmed_schedule(self._dealer(), rules, spec, granularity)
         if schedule is None:
             return None, ()
-        cautions = tuple((("unchecked", p), text) for p, text in probed.cautions(request.goal))
-        warnings = schedule.warnings + self._idle_keys(probed) + cautions
+        warnings = schedule.warnings + idle_keys(request, probed) + unchecked(request, probed)
         return replace(schedule, warnings=warnings), ()
 
     def _equal_sizes(self, granularity: Granularity) -> Sizes:
@@ -266,30 +264,6 @@ class Scheduler:
         return (
             sizes if fits or sum(caps) < self._size else fit_in_one_pass(sizes, caps, granularity)
         )
-
-    def _idle_keys(self, probed: ProbeResult) -> tuple[tuple[Hashable, str], ...]:
-        """A key that matches nothing, while some scalar goes without one, is likely misspelt."""
-        settings, goal = self._settings, self._request.goal
-        rules = probed.losses if settings.loss_fn is not None else probed.outputs
-        scalars = [p for p, rule in rules.items() if rule.join not in (Join.ALONG, Join.ITEMS)]
-        found = []
-        option: Any
-        for name, option in (
-            ("reduction", settings.reduction),
-            ("loss_count", settings.loss_count),
-        ):
-            if goal is Goal.OWN_LOSS or not isinstance(option, Mapping):
-                continue
-            bare = [output_name(path) for path in scalars if for_output(option, path) is None]
-            paths = [*probed.outputs, *probed.losses]
-            idle = [key for key in option if not any(for_output({key: 1}, p) for p in paths)]
-            if idle and bare:
-                text = (
-                    f"{name} has the keys {idle}, which match no output of this call, and none "
-                    f"for {', '.join(bare)}. Correct the keys, or remove them."
-                )
-                found.append(((name, "idle keys"), text))
-        return tuple(found)
 
     def _granularity(self, smallest: int) -> Granularity:
         pairs = self._request.snapshot.batch_norm and not self._request.synchronised
