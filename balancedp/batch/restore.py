@@ -48,13 +48,9 @@ class Restorer:
         )
         indices = send(rows.flatten(), values[0].device).split([v.shape[dim] for v in values])
         restored: Tensor = _Scatter.apply(whole, dim, indices, *values)
-        cut = [
-            (d, own)
-            for own, value in zip(indices, values, strict=True)
-            for d in axes
-            if value.shape[d] < whole[d]
-        ]
-        if cut and self.on_zeros_used is not None and restored.grad_fn is not None:
+        if self.on_zeros_used is not None and restored.grad_fn is not None:
+            pairs = zip(indices, values, strict=True)
+            cut = [(d, own) for own, value in pairs for d in axes if value.shape[d] < whole[d]]
             report = partial(self.on_zeros_used, path)
             restored.grad_fn.register_prehook(partial(_check_unused, dim, cut, report))
         return restored
@@ -64,7 +60,7 @@ def _check_unused(
     dim: int, cut: Sequence[tuple[int, Tensor]], report: Callable[[], None], grads: Sequence[Any]
 ) -> None:
     """A loss that reads the padding reads its last column. `cut` has dimensions and their rows."""
-    if grads[0] is not None:
+    if cut and grads[0] is not None:
         last = [grads[0].narrow(d, -1, 1).index_select(dim, rows) for d, rows in cut]
         if torch.stack([each.nan_to_num(0, 0, 0).any() for each in last]).any():  # 0 * inf is NaN
             report()

@@ -136,7 +136,7 @@ class BalancedLoader(DataLoaderShard):  # type: ignore[misc]
         options = _options(stock, in_order=True)  # a step's shards belong together
         self._unequal = DataLoader(stock.dataset, batch_sampler=self.shards, **options)
         self.samples: int | None = None  # that count in the batch in hand, if shards are unequal
-        self.interrupted = False  # another loader has begun a pass since that batch, or backward
+        self.interrupted = False  # by another loader, since the latest batch or backward pass
         self._skipped = self._resume_at = self._received = 0
         self._generator_before: Tensor | None = None  # the state that gave this pass its order
 

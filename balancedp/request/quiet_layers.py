@@ -17,6 +17,11 @@ from balancedp.replica.snapshot import ModuleSnapshot
 _LEAST_MODULES = 8  # in a layer; for fewer, its hooks would cost more than they save
 
 
+def eventful_positions(modules: Sequence[nn.Module], ids: Collection[int]) -> frozenset[int]:
+    """The root always counts, since an empty result would say that nothing is known."""
+    return frozenset(k for k, module in enumerate(modules) if not k or id(module) in ids)
+
+
 def quiet_layers(snapshot: ModuleSnapshot, eventful: Collection[int]) -> list[int]:
     """These are the largest modules with nothing `eventful` in them. All go by their positions."""
     positions = {id(module): k for k, module in enumerate(snapshot.modules)}

@@ -30,7 +30,7 @@ from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.caller import CallerState
 from balancedp.request.counts import count_scalars
 from balancedp.request.fetched import fetched_positions
-from balancedp.request.quiet_layers import quiet_layers, untraced
+from balancedp.request.quiet_layers import eventful_positions, quiet_layers, untraced
 from balancedp.request.scaling import ScaleLoss
 from balancedp.request.settings import Settings
 
@@ -191,12 +191,12 @@ class Request:
             seen = count_scalars(
                 self.settings, self.whole, tracer, piece, partial(for_output, given)
             )
-            noted = tracer.eventful if isinstance(tracer, LocatingTracer) else set()
-            if locates and not spec.eventful:
-                own = enumerate(replica.modules)
-                piece.eventful = frozenset(k for k, each in own if not k or id(each) in noted)
-            elif any(id(each) in noted if locates else not seen for each in quiet):
-                piece.eventful = frozenset(range(len(replica.modules)))  # none is skipped again
+            if isinstance(tracer, LocatingTracer):
+                seen = tracer.eventful.isdisjoint(map(id, quiet))
+                if not spec.eventful:
+                    piece.eventful = eventful_positions(replica.modules, tracer.eventful)
+            if quiet and not seen:  # no layer is skipped again
+                piece.eventful = frozenset(range(len(replica.modules)))
 
     def _user_counts(self, leaves: Leaves) -> Any:
         option = self.settings.loss_count

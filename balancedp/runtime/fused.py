@@ -128,19 +128,21 @@ class FusedPasses:
         self.differentiable = False
 
     def run(self, tail: Timer) -> list[Piece]:
-        pieces = self.step.each_piece(self.forward_backward, elastic=True, spoilt=self._is_spoilt)
+        # A bucket is packed on one stream, which must have seen all of its gradients.
+        with self.accumulator.on_this_stream() if self._sender.has_buckets else nullcontext():
+            pieces = self.step.each_piece(
+                self.forward_backward, elastic=True, spoilt=self._is_spoilt
+            )
         self._flush()
         self._sender.send_rest(self.accumulator.sums, tail)
         return pieces
 
     def forward_backward(self, start: int, size: int) -> Piece:
         shard = self._shard
-        last = start + size == shard.size and self._sender.has_buckets
-        # A bucket is packed on one stream, which must have seen all of its gradients.
-        held = self.accumulator.on_this_stream() if last else None
         piece, replica, accept = self.step.forward(shard, start, size)
         try:
             loss, count = self._weighted_loss(piece)
+            last = start + size == shard.size and self._sender.has_buckets
             if last:
                 self.counted = current_stream(shard.device).record_event()
             if loss is not None:
@@ -157,7 +159,6 @@ class FusedPasses:
             raise
         finally:
             replica.release()
-            del held
         self._kept = self._to_owners.count if self._to_owners else 0
         self._accept(count, accept)
         return piece

@@ -1,6 +1,7 @@
 """This module holds one device's parameters and samples, and the gradients that it adds up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -58,14 +59,16 @@ class GradAccumulator:
         self.sums: Gradients = [None] * len(sources)
         self._first, self._taken = True, list[int]()
 
-    def on_this_stream(self) -> Tensor:
-        """While the result lives, `.grad` is written on the stream that is current now.
+    @contextmanager
+    def on_this_stream(self) -> Iterator[None]:
+        """In this context, `.grad` is written on the stream that was current on entering it.
 
         Autograd would otherwise use that of a leaf's first use, which may be the module's own.
         """
         with subclasses_disabled():
-            holder: Tensor = _Hold.apply(*self.leaves)
-        return holder
+            nodes = _KeepAccumulateGrad.apply(*self.leaves)
+        yield
+        del nodes
 
     def take(self, positions: Sequence[int]) -> Gradients | None:
         """This gives up some totals during the last piece's backward, if that has reached them all.
@@ -118,7 +121,7 @@ class GradAccumulator:
                 leaf.grad = None
 
 
-class _Hold(torch.autograd.Function):
+class _KeepAccumulateGrad(torch.autograd.Function):
     """This node never runs. Making it makes its inputs' AccumulateGrad nodes, all in one call."""
 
     @staticmethod
