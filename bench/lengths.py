@@ -17,6 +17,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from common.cards import RIGS
 from common.fullscale import WORKLOADS
 from common.script import Findings, parse_parts, show
@@ -24,8 +25,9 @@ from common.workload import Batch, Device, Workload
 from suite.contenders import Contender, Swap
 from suite.results import Turn
 from suite.simulation import Simulation
-from torch import Tensor
+from torch import Tensor, nn
 
+from balancedp import BalancedDataParallel
 from balancedp.planning.length_fit import USUAL, at_speed
 from balancedp.planning.lengths import deal_batches, deal_samples, rounded_up
 
@@ -52,12 +54,15 @@ def planner(rounds: int) -> Findings:
         yield f"{text} (at most {MOST_SECONDS * 1e3:.0f})", max(own) <= MOST_SECONDS
 
 
-def single_samples(_: Workload, step: int, device: Device) -> Batch:
+def single_samples(_: Workload, step: int, device: Device, *, masked: bool = False) -> Batch:
     """The lengths are those of the suite's padded workload."""
     padded = replace(WORKLOADS["sft"], samples=WINDOW).batch(step, "cpu")
     rows = zip(padded["input_ids"], padded["attention_mask"].sum(1), strict=True)
     ids = [row[None, :length].to(device) for row, length in rows]
-    return {"batches": [{"input_ids": each, "labels": each, "use_cache": False} for each in ids]}
+    batches = [{"input_ids": each, "labels": each, "use_cache": False} for each in ids]
+    if masked:
+        batches = [each | {"attention_mask": torch.ones_like(each["labels"])} for each in batches]
+    return {"batches": batches}
 
 
 class Loop(Contender):
@@ -75,6 +80,13 @@ class Many(Swap):
     def gradients(self, batch: Batch, weight: float | None = None) -> Tensor:
         with self.workload.autocast(self.device):
             return self.model.forward_backward_many(batch["batches"])
+
+
+class Merged(Many):
+    """This is forward_backward_many with trim_padding, which lets it merge the batches."""
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return BalancedDataParallel(module, self.machine.devices, trim_padding=True)
 
 
 def window(rounds: int) -> Findings:

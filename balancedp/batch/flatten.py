@@ -46,6 +46,7 @@ class FlatArguments:
         self.leaves: list[Any] = []
         # Each comes with those of its entries that were visited.
         self.containers: dict[Path, tuple[Any, _Contents]] = {(): (arguments, arguments)}
+        self.abridged = False  # some entries were passed over
         self._repeated: set[Path] = set()  # where a cycle closes
         self._cycles = Cycles()
         for key, value in arguments.items():
@@ -78,6 +79,7 @@ class FlatArguments:
         needed = self._leads_to_items(path)
         size = len(value) if isinstance(value, list | tuple | Mapping) else 1
         large, cyclic = size > min(visits, _MOST_ENTRIES) and not needed, False
+        self.abridged |= large
         if not (plain or needed):
             found, cyclic = _search([value])
             plain = not found

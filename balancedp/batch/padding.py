@@ -67,16 +67,15 @@ class PaddingReader:
             paddings.append(Padding(full, lengths, followers, certain))
         return paddings
 
+    def fill(self, name: str) -> int:
+        """This is the value to pad a tensor with."""
+        return self._ignored if _is_labels(name) else 0
+
     def _look(
         self, batch: Batch, has_decoder: bool
     ) -> tuple[tuple[int, ...], frozenset[Follower], frozenset[Follower], list[tuple[int, Tensor]]]:
         """The last result has the mask's faults, then lengths that each axis must at least have."""
-        tensors = {
-            name: (leaf, role.dim if role.kind is Kind.CUT else self._dim % leaf.dim(), role.kind)
-            for name, leaf, role in zip(batch.names, batch.leaves, batch.layout.roles, strict=True)
-            if type(leaf) is Tensor and leaf.dim() and leaf.layout is torch.strided
-        }
-        mask = self._check_mask(batch, tensors)
+        tensors, mask = self._tensors(batch), self.check(batch)
         rows, full = mask.shape[0], [mask.shape[1]]
         has_decoder |= any(_is_decoders(name) for name in tensors)
         figures = [(-1, (mask < 0).any().view(1).long()), (0, _ends(mask != 0))]
@@ -127,8 +126,17 @@ class PaddingReader:
         ignored = values == _IGNORED
         return ~ignored.all(2) & ignored.any()
 
-    def _check_mask(self, batch: Batch, tensors: dict[str, tuple[Tensor, int, Kind]]) -> Tensor:
-        """The result has the rows first."""
+    def _tensors(self, batch: Batch) -> dict[str, tuple[Tensor, int, Kind]]:
+        """Each comes with the dimension of its rows."""
+        return {
+            name: (leaf, role.dim if role.kind is Kind.CUT else self._dim % leaf.dim(), role.kind)
+            for name, leaf, role in zip(batch.names, batch.leaves, batch.layout.roles, strict=True)
+            if type(leaf) is Tensor and leaf.dim() and leaf.layout is torch.strided
+        }
+
+    def check(self, batch: Batch) -> Tensor:
+        """This refuses a missing or misshapen mask. The result is the mask, with its rows first."""
+        tensors = self._tensors(batch)
         if self._mask not in tensors:
             raise ValueError(
                 f"trim_padding needs the mask {self._mask!r}, but this call's tensors are "

@@ -83,6 +83,15 @@ class Batch:
     def divisible(self) -> bool:
         return any(role.kind in (Kind.CUT, Kind.ITEMS) for role in self.layout.roles)
 
+    @property
+    def is_flat(self) -> bool:
+        """This is true if all values are leaves, and no list of data may have one for each row."""
+        listed = (
+            any(isinstance(key, int) for key in path[1:]) and not isinstance(leaf, Tensor)
+            for path, leaf in zip(self.paths, self.leaves, strict=True)
+        )
+        return not (self._flat.abridged or any(listed))
+
     def why_unsized(self) -> str | None:
         """The answer is None where `size` is the true number of samples, 0 included."""
         if self.unreadable or self.size:
@@ -150,6 +159,13 @@ class Batch:
     def with_leaves(self, leaves: Leaves) -> "Batch":
         other = copy.copy(self)
         other.leaves = leaves
+        return other
+
+    def replaced(self, leaves: Leaves, layout: BatchLayout) -> "Batch":
+        """The result is another call of the same form."""
+        args, kwargs = self.arguments(leaves)
+        other = Batch(args, kwargs, list(self._names.values()), {})
+        other.layout = layout
         return other
 
     def reordered(self, order: Sequence[int]) -> "Batch":

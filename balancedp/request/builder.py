@@ -1,14 +1,17 @@
 """This module turns the arguments of a call into a `Request`, or refuses them."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import nn
 
-from balancedp.batch.padding import Padding, PaddingReader
+from balancedp.batch.merge import merged
+from balancedp.batch.padding import PaddingReader
 from balancedp.batch.roles import BatchParser
 from balancedp.batch.split import Batch, positional_names
 from balancedp.batch.traits import KeyFilter
@@ -51,6 +54,8 @@ class RequestBuilder:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         scale_loss: ScaleLoss | None = None,
+        *,
+        may_merge: bool = False,
     ) -> Request:
         settings, goal = self._settings, Goal.OUTPUT
         if settings.loss_fn is not None and ("target" in kwargs or scale_loss is not None):
@@ -80,26 +85,28 @@ class RequestBuilder:
         with interruptible():  # its test of the copies may hang
             self._peers.prepare(used, self._warn)
         request = Request(settings, snapshot, batch, CallerState(used), goal, scale_loss)
-        if window or (settings.padding_mask is not None and not is_window):
-            paddings = self._paddings(module, batch, window)
-            request = replace(request, window=tuple(window), paddings=paddings)
-        return request
+        request = replace(request, window=tuple(window))
+        if settings.padding_mask is None or (is_window and not window):
+            return request
+        return self._with_paddings(request, settings.padding_mask, may_merge)
 
-    def _paddings(
-        self, module: nn.Module, batch: Batch, window: list[WholeBatch]
-    ) -> tuple[Padding, ...]:
-        settings = self._settings
-        if settings.padding_mask is None:
-            return ()
+    def _with_paddings(self, request: Request, mask: str, may_merge: bool) -> Request:
+        settings, modules = self._settings, request.snapshot.module.modules()
         if self._padding is None:
             ignored = getattr(settings.loss_fn, "ignore_index", None)
-            self._padding = PaddingReader(
-                batch.spelled(settings.padding_mask), settings.dim, ignored
-            )
-        batches = [each.parsed(settings.dim) for each in window] or [batch]
-        configs = (vars(each).get("config") for each in islice(module.modules(), _OUTERMOST))
+            self._padding = PaddingReader(request.batch.spelled(mask), settings.dim, ignored)
+        configs = (vars(each).get("config") for each in islice(modules, _OUTERMOST))
         has_decoder = any(getattr(each, "is_encoder_decoder", False) for each in configs)
-        return tuple(self._padding.read(batches, has_decoder=has_decoder))
+        batches = [each.parsed(settings.dim) for each in request.window] or [request.batch]
+        if may_merge and _allows_merging(request):
+            for batch in batches:
+                self._padding.check(batch)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if found := merged(request.window, self._padding.fill):
+                    request = replace(request, batch=found[0], merge=found[1], window=())
+                    batches = [request.batch]
+        paddings = self._padding.read(batches, has_decoder=has_decoder)
+        return replace(request, paddings=tuple(paddings))
 
     def end_call(self) -> None:
         """A module that stashes activations changes in every call, and both sets would stay."""
@@ -163,3 +170,13 @@ class RequestBuilder:
         if self._names[0] != key:
             self._names = key, positional_names(forward)
         return self._names[1]
+
+
+def _allows_merging(request: Request) -> bool:
+    """Options that speak of the user's own batches might say something else of a merged one."""
+    settings, window = request.settings, request.window
+    stated = settings.loss_count or settings.reduction != "auto" or settings.batch_dims
+    grouped = any(each.rows % settings.multiple_of for each in window)
+    return len(window) > 1 and not (
+        stated or settings.dim or grouped or request.snapshot.batch_norm
+    )

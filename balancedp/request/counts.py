@@ -11,6 +11,7 @@ from balancedp.batch.denominators import Denominator
 from balancedp.batch.expression import TENSOR, Expression, Expressions
 from balancedp.batch.formula import Reading
 from balancedp.batch.rules import Count, Join, Piece, Rule, for_output
+from balancedp.batch.split import Batch
 from balancedp.batch.tracing import ScalarTracer
 from balancedp.batch.tree import Path, transform
 from balancedp.batch.window import WholeBatch
@@ -30,10 +31,7 @@ def count_scalars(
 ) -> bool:
     """The result is false if a count rests on a tensor whose origin the tracer has not seen."""
     expressions, used = Expressions(tracer), list[Expression]()
-    divided = any(
-        n == _DIVIDED and leaf is not None
-        for n, leaf in zip(whole.batch.names, whole.batch.leaves, strict=True)
-    )
+    divided = is_divided(whole.batch)
 
     def visit(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or leaf.numel() != 1:
@@ -61,6 +59,11 @@ def count_scalars(
 
     piece.value = transform(piece.value, visit, result=True)
     return not any(each.op == TENSOR for expression in used for each in expression.walk())
+
+
+def is_divided(batch: Batch) -> bool:
+    pairs = zip(batch.names, batch.leaves, strict=True)
+    return any(name == _DIVIDED and leaf is not None for name, leaf in pairs)
 
 
 def _selects(scalar: Tensor) -> bool:

@@ -15,6 +15,7 @@ from balancedp.batch.dataflow import LocatingTracer
 from balancedp.batch.expression import Expressions
 from balancedp.batch.formula import read
 from balancedp.batch.graph import leaves_behind
+from balancedp.batch.merge import Merge
 from balancedp.batch.mixing import MixingWatch
 from balancedp.batch.padding import Padding
 from balancedp.batch.rules import Count, Piece, Rules, find_loss, for_output
@@ -75,6 +76,7 @@ class Request:
     window: tuple[WholeBatch, ...] = ()  # in forward_backward_many; `batch` is then its largest
     paddings: tuple[Padding, ...] = ()  # with trim_padding, one for each batch
     whole: WholeBatch | None = None  # `batch`, where this is one pass's view of a window
+    merge: Merge | None = None  # where `batch` is made of all of a window's batches
 
     @property
     def size(self) -> int:
@@ -115,7 +117,8 @@ class Request:
 
     def signature(self) -> Hashable:
         """Calls with the same signature are taken to behave alike."""
-        mode = self.goal, bool(self.window), self.caller.grad, self.caller.precision
+        form = bool(self.window), self.merge is not None
+        mode = self.goal, form, self.caller.grad, self.caller.precision
         return mode, self.snapshot.signature(), self.batch.signature()
 
     def forward(self, module: Callable[..., Any], leaves: Leaves) -> tuple[Any, list[Any]]:
@@ -213,7 +216,7 @@ class Request:
 
     def _is_watched(self, spec: OutputSpec, piece: Piece) -> bool:
         """One piece speaks for all. In evaluation, a mode would switch torch's fast paths off."""
-        is_first = piece.start == 0 and piece.size < self.batch.size
+        is_first = piece.start == 0 and (piece.size < self.batch.size or self.merge is not None)
         return (
             spec.mixing is not None and is_first and self.caller.grad and not self.snapshot.compiled
         )

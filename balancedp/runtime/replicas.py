@@ -14,6 +14,7 @@ from torch import Tensor
 
 from balancedp._torch_compat import profiler_label, recompile_limit_times
 from balancedp.batch.join import Joiner
+from balancedp.batch.merge import UnmergeableError
 from balancedp.batch.rules import Piece
 from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
@@ -290,6 +291,8 @@ class ReplicaSet:
                 "once for each piece and each probe, in no fixed order. Make it a buffer or a "
                 "number on the module, reach it through self, or return it from forward."
             )
+        if seen.slots and self._request.merge is not None:
+            raise UnmergeableError  # what it leaves on the module may show the added padding
         if seen.slots:
             update = StateUpdate(self._call, seen, sizes, with_loss=self._schedule.spec.loss_inside)
             update.apply(self._transaction)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from balancedp.batch.merge import UnmergeableError
 from balancedp.batch.mixing import NewMixingError
 from balancedp.batch.rules import DisproportionError, OutputMismatchError
 from balancedp.batch.tree import Path
@@ -74,6 +75,8 @@ class RetryLoop:
             except Exception as error:
                 self._phase, self._trimming_error = transaction.phase, None
                 remedy = self._remedy(error, transaction.phase)
+                if remedy is None and self._may_be_merging(error):
+                    raise UnmergeableError from None
                 if remedy is None:
                     self._explain(error)
                     raise
@@ -112,7 +115,15 @@ class RetryLoop:
         return None
 
     def _is_trimmed(self) -> bool:
-        return self._call.scheduler.latest.deal is not None and not self._call.request.window
+        request = self._call.request
+        return self._call.scheduler.latest.deal is not None and not (
+            request.window or request.merge
+        )
+
+    def _may_be_merging(self, error: Exception) -> bool:
+        """If it was not, the whole batches raise it again, and say which of them is at fault."""
+        settled = self._phase is Phase.COMMIT or isinstance(error, Warning)
+        return self._call.request.merge is not None and not settled
 
     def _without_trimming(self, error: str) -> None:
         """The whole rows show what is wrong. If nothing is, it was the trimming."""

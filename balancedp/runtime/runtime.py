@@ -3,12 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from balancedp._torch_compat import in_backward
+from balancedp.batch.merge import UnmergeableError
 from balancedp.hardware.memory import free_memory
 from balancedp.probe.cache import ProbeCache
 from balancedp.request.builder import RequestBuilder
@@ -25,6 +27,7 @@ from balancedp.runtime.transaction import Transaction
 from balancedp.runtime.workers import Workers
 from balancedp.scheduler.budget import pooling_advice
 from balancedp.scheduler.memory import MemoryPlanner
+from balancedp.scheduler.merging import MergeBackoff
 from balancedp.scheduler.throughput import ThroughputTracker
 
 
@@ -44,7 +47,7 @@ class Runtime:
         self.memory = MemoryPlanner(settings)
         self.throughput = ThroughputTracker(settings.devices)
         self.workers: Workers = Workers(settings.devices, main.workers if main else None)
-        self.steps = RecentSteps()
+        self.steps, self._merging = RecentSteps(), MergeBackoff()
         self.lock = threading.RLock()
         self._repeats: RepeatedCalls = main._repeats if main else RepeatedCalls()
         # Each attempt that is running comes with whether it began with external gradients known.
@@ -93,14 +96,29 @@ class Runtime:
         kwargs: dict[str, Any],
         scale_loss: ScaleLoss | None,
     ) -> Any:
-        with self.calling(module, args, kwargs, scale_loss) as call:
+        calling = partial(self.calling, module, args, kwargs, scale_loss)
+        with calling(may_merge=self._merging.is_due) as call:
             try:
-                result, record = self._repeats.run(call, lambda: RetryLoop(call).run(self._attempt))
-            except torch.OutOfMemoryError as error:
-                advice = pooling_advice(call.request, free_memory(self.settings.first_device))
-                error.args = (f"{error}{advice}",)
-                raise
-            self.steps.add(record)
+                result = self._complete(call)
+            except UnmergeableError:
+                self.memory.forget_ceilings()  # they may be due to the added padding
+            else:
+                self._merging.passed(call.request)
+                return result
+        with calling() as whole:
+            result = self._complete(whole)
+        call.prober.keep()
+        self._merging.failed()
+        return result
+
+    def _complete(self, call: CallContext) -> Any:
+        try:
+            result, record = self._repeats.run(call, lambda: RetryLoop(call).run(self._attempt))
+        except torch.OutOfMemoryError as error:
+            advice = pooling_advice(call.request, free_memory(self.settings.first_device))
+            error.args = (f"{error}{advice}",)
+            raise
+        self.steps.add(record)
         return result
 
     def _attempt(self, call: CallContext, transaction: Transaction) -> tuple[Any, StepRecord]:
@@ -117,10 +135,12 @@ class Runtime:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         scale_loss: ScaleLoss | None,
+        *,
+        may_merge: bool = False,
     ) -> Iterator[CallContext]:
         with self.lock:
             request = self._repeats.with_same_split(
-                self.requests.build(module, args, kwargs, scale_loss)
+                self.requests.build(module, args, kwargs, scale_loss, may_merge=may_merge)
             )
             cached = self.probes.entry(request)
             self.memory.begin_call()

@@ -64,9 +64,12 @@ class MemoryPlanner:
 
     def forget_failures(self) -> None:
         self._failures.clear()
-        self._ceilings.clear()
+        self.forget_ceilings()
         self.frozen_cache.clear()
         self.refresh()
+
+    def forget_ceilings(self) -> None:
+        self._ceilings.clear()
 
     def forgive(self, request: Request, device_index: int) -> None:
         self._failures.pop((request.caller.grad, device_index), None)

@@ -24,6 +24,7 @@ from balancedp.scheduler.budget import (
 from balancedp.scheduler.cautions import idle_keys, unchecked
 from balancedp.scheduler.dealing import Dealer, Warnings
 from balancedp.scheduler.memory import MemoryPlanner
+from balancedp.scheduler.merging import merged_schedule
 from balancedp.scheduler.schedule import Schedule, Strategy, with_rank_strategy, with_strategy
 from balancedp.scheduler.throughput import ThroughputTracker
 from balancedp.scheduler.trimming import trimmed_schedule, untrimmed, why_untrimmed
@@ -61,6 +62,9 @@ class Scheduler:
         """This schedules a step of `BalancedDataParallel`."""
         if self._request.window:
             self.latest = window_schedule(self._dealer(), self._effects)
+            return self.latest
+        if self._request.merge is not None:
+            self.latest = merged_schedule(self._dealer(), self._effects)
             return self.latest
         schedule = (
             self._bare() if self._prober.result.calls < self._prober.result.alone_until else None

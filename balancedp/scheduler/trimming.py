@@ -50,7 +50,7 @@ def trimmed_schedule(
     """The result is None where the ordinary schedule is no worse, or has more to say."""
     request, (padding,) = dealer.request, dealer.request.paddings
     kept, full = kept_lengths(padding, rules), sum(padding.full)
-    if kept.sum(0).min() == full:
+    if kept.sum(0).min() == full and request.merge is None:
         return None
     units, unit_lengths = _units(kept, granularity)
     # This bounds the length of a piece that starts there, whichever axis is the longer in the rest.

@@ -244,12 +244,18 @@ def test_batches_with_different_arguments(sim):
     check(sim.wrap(net), twin, batches, losses, [3, 2, 5])
 
 
-def test_each_batch_is_trimmed(sim):
+def test_each_whole_batch_is_trimmed(sim):
     (net, twin, passes), batches = build(), [padded(6) for _ in range(4)]
     for batch in batches[1:]:
         batch["attention_mask"][2, 20:], batch["labels"][2, 20:] = 0, -100
     counts = [int(batch["attention_mask"].sum()) for batch in batches]
-    check(sim.wrap(net, trim_padding=True), twin, batches, [twin(**b) for b in batches], counts)
+    check(
+        sim.wrap(net, trim_padding=True, reduction="mean"),
+        twin,
+        batches,
+        [twin(**b) for b in batches],
+        counts,
+    )
     assert sorted(length for *_, length in passes) == [24, 24, 24, 96]
 
 

@@ -1,0 +1,67 @@
+"""This module decides whether a window's merged batch is known to give the window's own result."""
+
+from dataclasses import replace
+
+from balancedp.batch.merge import UnmergeableError
+from balancedp.batch.rules import Join
+from balancedp.planning.plan import Granularity
+from balancedp.probe.result import ProbeResult
+from balancedp.probe.side_effects import SideEffects
+from balancedp.request.counts import is_divided
+from balancedp.request.request import Request
+from balancedp.scheduler.dealing import Dealer
+from balancedp.scheduler.schedule import Schedule, Strategy, can_fuse
+from balancedp.scheduler.trimming import trimmed_schedule, why_untrimmed
+
+
+class MergeBackoff:
+    """A backoff tries merging ever more rarely while it fails: in windows 1, 2, 4, 8 and so on."""
+
+    def __init__(self) -> None:
+        self._unmerged = 0  # windows in a row, from the first that failed
+
+    @property
+    def is_due(self) -> bool:
+        return not (self._unmerged + 1) & self._unmerged
+
+    def failed(self) -> None:
+        self._unmerged += 1
+
+    def passed(self, request: Request) -> None:
+        """This follows any other call that has succeeded."""
+        if request.merge is not None:
+            self._unmerged = 0
+        elif request.window and not self.is_due:
+            self._unmerged += 1
+
+
+def merged_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
+    """The batch is trimmed like any other. Any doubt raises `UnmergeableError`."""
+    request, prober = dealer.request, dealer.prober
+    (padding,), merge = request.paddings, request.merge
+    assert merge is not None
+    if not merge.only_pads(padding, padding.certain):
+        raise UnmergeableError
+    probed = prober.current()
+    if not _is_checked_sum(request, probed) or effects.written or effects.written_buffers:
+        raise UnmergeableError
+    spec = probed.spec(request.goal)
+    rules = prober.trim_rules(padding, spec.loss_inside)
+    tested = frozenset(each for each in rules.followers if each[2] in rules.axes)
+    if why_untrimmed(request, rules, spec) or not merge.only_pads(padding, tested):
+        raise UnmergeableError
+    granularity = Granularity(request.settings.multiple_of, probed.smallest or 1)
+    schedule = trimmed_schedule(dealer, rules, spec, granularity)
+    if schedule is None or not can_fuse(request, schedule, effects):
+        raise UnmergeableError
+    reason = f"the window's batches are merged, and {schedule.reason}"
+    return replace(schedule, strategy=Strategy.FUSED, reason=reason)
+
+
+def _is_checked_sum(request: Request, probed: ProbeResult) -> bool:
+    """This is true if each result is a sum or a mean over the samples, which each pass checks."""
+    goal = request.goal
+    joins = (Join.SUM,) if is_divided(request.batch) else (Join.SUM, Join.MEAN)
+    rules = probed.spec(goal).rules.values()
+    doubted = probed.doubt(goal) or probed.equal or probed.cautions(goal)
+    return not doubted and all(rule.join in joins and rule.formulas for rule in rules)
