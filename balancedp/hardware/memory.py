@@ -59,6 +59,11 @@ def free_memory(device: torch.device) -> float:
     return float(free)
 
 
+def allocated_memory(device: torch.device) -> int:
+    """The allocator counts on the host, so this does not wait. The CPU's does not count."""
+    return 0 if device == CPU else torch.accelerator.memory_allocated(device)
+
+
 def format_bytes(size: float) -> str:
     if math.isinf(size):
         return "unknown"

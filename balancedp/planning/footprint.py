@@ -49,13 +49,15 @@ class Footprint:
     rough: bool = False  # from one size only, so fixed costs are charged to the samples
     reads: PassReads = NO_READS  # of the weights that are fetched
     between: tuple[Floats, Floats] | None = None  # a line for the peak after each of those
+    saved: tuple[float, float] = (0.0, 0.0)  # the line for the end of forward
 
     @classmethod
     def fit(cls, traces: Sequence[Trace], result: float) -> "Footprint":
         small, large = traces[0], traces[-1]
         low, high = (np.array([*t.forward, *t.backward], dtype=float) for t in (small, large))
         if small is large:
-            return cls(np.zeros(1), high.max(keepdims=True) / large.samples, result, rough=True)
+            peak, saved = high.max(keepdims=True), (0.0, large.forward[-1] / large.samples)
+            return cls(np.zeros(1), peak / large.samples, result, rough=True, saved=saved)
         if (len(small.forward), len(low)) != (len(large.forward), len(high)):
             pairs = zip(small.landmarks(), large.landmarks(), strict=False)
             low, high = np.array(list(pairs), dtype=float).T
@@ -67,7 +69,9 @@ class Footprint:
         between = None
         if large.reads and len(small.reads) == len(large.reads):
             between = _lines(small.peaks_after_reads(), large.peaks_after_reads(), small, large)
-        return cls(fixed[kept], per_sample[kept], result, between=between)
+        ends = _lines(np.array(small.forward[-1]), np.array(large.forward[-1]), small, large)
+        saved = float(ends[0]), float(ends[1])
+        return cls(fixed[kept], per_sample[kept], result, between=between, saved=saved)
 
     def need(self, samples: int) -> float:
         return float((self.fixed + self.per_sample * samples).max())
@@ -98,7 +102,8 @@ class Footprint:
         """This is the footprint of samples that each need `factor` times the memory."""
         per_sample, result = self.per_sample * factor, self.result * factor
         between = self.between and (self.between[0], self.between[1] * factor)
-        return replace(self, per_sample=per_sample, result=result, between=between)
+        saved = self.saved[0], self.saved[1] * factor
+        return replace(self, per_sample=per_sample, result=result, between=between, saved=saved)
 
 
 def _lines(low: Floats, high: Floats, small: Trace, large: Trace) -> tuple[Floats, Floats]:

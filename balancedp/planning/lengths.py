@@ -17,7 +17,7 @@ from balancedp.planning.solver import Floats
 Ints = NDArray[np.int64]
 Span = tuple[int, int]  # the first of the sorted samples, and how many
 Number = TypeVar("Number", float, Floats)
-_LEAST_STEP, _STEPS = 8, 4  # a length is one of this many in each doubling
+_LEAST_STEP, _STEPS = 8, 8  # a length is one of this many in each doubling
 _CORRECTIONS, _MOST_MOVES = 3, 12
 
 

@@ -7,6 +7,7 @@ from balancedp.batch.padding import Padding
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.planning.footprint import Footprint
 from balancedp.planning.length_fit import LengthFootprint
+from balancedp.planning.memory_fit import MemoryFit
 from balancedp.planning.plan import Granularity
 from balancedp.probe.cache import ProbeCacheEntry
 from balancedp.probe.lengths import measure_lengths, measure_window
@@ -99,6 +100,9 @@ class LengthProber(Prober):
         if isinstance(seen, LengthFootprint):
             known = self._known.by_length[loss_inside] = seen
         return known
+
+    def memory_fit(self, device_index: int, *, loss_inside: bool) -> MemoryFit:
+        return self._known.memory_fits.setdefault((loss_inside, device_index), MemoryFit())
 
     def window_footprint(self, *, loss_inside: bool) -> Footprint | None:
         """Its samples are tokens. It comes from passes over the smallest batch and the largest."""

@@ -7,6 +7,7 @@ from balancedp.batch.traits import StringFilter
 from balancedp.comm.param_uses import ParamUses
 from balancedp.planning.footprint import Footprint
 from balancedp.planning.length_fit import LengthFootprint
+from balancedp.planning.memory_fit import MemoryFit
 from balancedp.probe.padding import TrimRules
 from balancedp.probe.result import ProbeResult
 from balancedp.probe.side_effects import SideEffects
@@ -30,6 +31,7 @@ class ProbeCacheEntry:
     # The rest are by whether the loss is inside.
     trims: dict[bool, TrimRules] = field(default_factory=dict)
     by_length: dict[bool, LengthFootprint] = field(default_factory=dict)
+    memory_fits: dict[tuple[bool, int], MemoryFit] = field(default_factory=dict)  # and by device
     by_tokens: tuple[Footprint, float] | None = None  # of a window, with the most that were tried
     batches: dict[Hashable, "ProbeCacheEntry"] = field(default_factory=dict)  # a window's kinds
 

@@ -19,7 +19,7 @@ from balancedp.comm.copies import send
 from balancedp.comm.fetched_weight import for_one_pass, with_memory
 from balancedp.comm.incoming import IncomingParams
 from balancedp.comm.stand_ins import lacked_storage
-from balancedp.hardware.memory import is_out_of_memory, release_cache
+from balancedp.hardware.memory import allocated_memory, is_out_of_memory, release_cache
 from balancedp.planning.deal import DealtPiece
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.arriving import CompiledRead
@@ -52,6 +52,7 @@ class WorkerReport:
     restarted: bool = False  # the step, to give its smallest piece a second chance
     failed_piece: DealtPiece | None = None
     shrunk_budget: DeviceBudget | None = None
+    allocated: list[tuple[DealtPiece, int]] = field(default_factory=list)  # bytes, by forward
     host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
     launch_seconds: float = 0.0  # on the wall clock, for its first forward pass
 
@@ -195,7 +196,8 @@ class DeviceStep:
             piece.batch = shard.cuts[start].piece.batch if shard.cuts else 0
             changes.absorb(self._collect(replica, tracker.changes(), piece))
 
-        began = time.perf_counter()
+        counted = self._shows_memory(start)
+        began, before = time.perf_counter(), allocated_memory(shard.device) if counted else 0
         try:
             piece, replica = forward_piece(
                 request, spec, shard, start, size, track, compiled=self.compiled
@@ -205,6 +207,8 @@ class DeviceStep:
         except CompiledRead:
             self.report.compiled_read = True
             raise ReplanError from None
+        if counted and (added := allocated_memory(shard.device) - before) > 0:
+            self.report.allocated.append((shard.cuts[start].piece, added))
         if piece.eventful:
             self.report.effects = SideEffects(eventful=piece.eventful)
             if spec.eventful:  # other pieces may have skipped those modules
@@ -226,6 +230,14 @@ class DeviceStep:
         """The result has no graph, and leaves the device if that has no room for it."""
         device = None if self.shard.resident else self.call.request.settings.output_device
         return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
+
+    def _shows_memory(self, start: int) -> bool:
+        """Weights arrive during a first pass, and all the time where they are fetched."""
+        request, shard = self.call.request, self.shard
+        has_graph = request.caller.grad and shard.device_index not in self.schedule.recomputed
+        quiet = start > 0 and shard.access is None
+        unshared = request.settings.devices.count(shard.device) == 1
+        return bool(shard.cuts) and has_graph and quiet and unshared
 
     def _refuse(self, position: int) -> None:
         mark_written(self.call.request.snapshot.buffers[position])

@@ -272,6 +272,9 @@ class ReplicaSet:
                 self._call.effects.merge(report.effects)
             if report.ran_out_of_memory and self.pool is not None:
                 self._call.memory.refresh()  # it may have been an owner's that ran out
+            for piece, added in report.allocated:
+                fit = self._call.prober.memory_fit(k, loss_inside=self._schedule.spec.loss_inside)
+                fit.observe(piece.size, piece.length, added)
             if report.restarted:
                 self._call.restarted.add(k)
             if report.failed_piece is not None:

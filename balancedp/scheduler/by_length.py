@@ -1,9 +1,11 @@
 """This module keeps what steps that were dealt by cost have shown of each device."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
+from balancedp.planning.contention import ContentionTrial
 from balancedp.planning.deal import Deal
 from balancedp.planning.length_fit import USUAL, CostFit, Load, at_speed, with_guesses
 from balancedp.planning.lengths import PassCost
@@ -11,6 +13,7 @@ from balancedp.scheduler.timing import StepTimer
 
 _BACKLOG = 8  # steps whose timings may be unread; older ones are dropped, so that nothing waits
 _TRIAL = 32  # steps for which a device may sit idle before it is timed again
+_DETERRENT = 1e6  # passes
 CEILING_CALLS = 24  # how long a failure holds a device's pieces down
 
 
@@ -21,7 +24,8 @@ class LengthTracker:
         self._guesses = guesses
         self._fits: dict[Hashable, list[CostFit]] = {}
         self._idle: dict[tuple[Hashable, int], int] = {}  # steps in a row
-        self._pending = deque[tuple[Hashable, list[Load], StepTimer]](maxlen=_BACKLOG)
+        self._trials = defaultdict[Hashable, ContentionTrial](ContentionTrial)
+        self._pending = deque[tuple[Hashable, Deal, bool, StepTimer]](maxlen=_BACKLOG)
 
     def costs(self, kind: Hashable, shares: Sequence[float] | None) -> list[PassCost]:
         """Fixed shares are shares of the usual costs, so that the pieces repeat."""
@@ -32,25 +36,38 @@ class LengthTracker:
         for k in range(len(fits)):
             if self._idle.get((kind, k), 0) >= _TRIAL:
                 fits[k], self._idle[kind, k] = CostFit(), 0
-        return with_guesses(fits, self._guesses)
+        first, *others = with_guesses(fits, self._guesses)
+        if self.runs_alone(kind):  # the others still take what it has no room for
+            others = [replace(cost, lead=_DETERRENT * first.fixed) for cost in others]
+        return [first, *others]
+
+    def runs_alone(self, kind: Hashable) -> bool:
+        return self._trials[kind].alone
 
     def steps(self, kind: Hashable) -> int:
         return max(fit.steps for fit in self._fits_of(kind))
 
     def expect(self, kind: Hashable, deal: Deal, timer: StepTimer) -> None:
-        loads = [Load.of((piece.size, piece.length) for piece in own) for own in deal]
-        self._pending.append((kind, loads, timer))
+        self._pending.append((kind, deal, self.runs_alone(kind), timer))
         for k, own in enumerate(deal):
             self._idle[kind, k] = 0 if own else self._idle.get((kind, k), 0) + 1
 
     def catch_up(self) -> None:
-        while self._pending and self._pending[0][2].ready():
-            kind, loads, timer = self._pending.popleft()
+        while self._pending and self._pending[0][-1].ready():
+            kind, deal, alone, timer = self._pending.popleft()
             timing = timer.timing()
             # A plain call's backward pass is not always timed.
             whole = timer.sample_size / timing.scale
-            for k, (fit, load) in enumerate(zip(self._fits_of(kind), loads, strict=True)):
+            for k, (fit, own) in enumerate(zip(self._fits_of(kind), deal, strict=True)):
+                load = Load.of((piece.size, piece.length) for piece in own)
                 fit.observe(load, timing.busy[k] * whole, (timing.link[k] + timing.tail[k]) * whole)
+            # The measure of work must not depend on how the samples were cut.
+            work = sum(piece.tokens + piece.size * USUAL.fixed for own in deal for piece in own)
+            launching = sum(cpu for _, cpu in timer.host.values())
+            contended = len(timer.host) > 1 and (timing.host_bound or launching > timing.whole)
+            self._trials[kind].observe(
+                timing.whole * whole / work, alone=alone, contended=contended
+            )
 
     def _fits_of(self, kind: Hashable) -> list[CostFit]:
         return self._fits.setdefault(kind, [CostFit() for _ in self._guesses])

@@ -58,6 +58,19 @@ class Dealer:
         fine = footprint.scaled(1 / _FINE)
         return np.array([fine.most(budget.room - budget.sums) / _FINE for budget in budgets])
 
+    def row_sizes(
+        self, lengths: Floats, expected: Floats, footprint: Footprint | None, spec: OutputSpec
+    ) -> Floats:
+        """On each device, a row of each length needs as much as so many of the footprint's samples.
+
+        Real passes only raise what is `expected`, since they do not show a checkpoint's peak.
+        """
+        fixed, per_sample = footprint.saved if footprint else (0.0, 0.0)
+        indices = range(len(self.request.settings.devices))
+        fits = (self.prober.memory_fit(k, loss_inside=spec.loss_inside) for k in indices)
+        learnt = np.array([fit.per_row(lengths, fixed) for fit in fits]) / (per_sample or np.inf)
+        return np.maximum(learnt, expected)
+
     def schedule(
         self,
         deal: Deal,
@@ -83,6 +96,8 @@ class Dealer:
         reason = f"it follows the costs by rows and length, measured over {steps} steps"
         if self.request.settings.shares is not None:
             reason = "shares fixes each device's part of the tokens"
+        elif self.throughput.by_length.runs_alone(self.kind):
+            reason = "the threads queue for the interpreter, so the first device runs alone for now"
         elif not steps:
             reason = "it is a first guess by tokens, since no step has been timed yet"
         warnings += tuple((("unfit", k), text) for k, text in self.unfit.items())

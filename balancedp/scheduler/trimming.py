@@ -62,10 +62,12 @@ def trimmed_schedule(
         return None
     both = np.append(lengths, full).astype(float)
     factors = measured.factors(both) if measured else both
-    factors = factors[:-1] / factors[-1]
+    factors = dealer.row_sizes(both[:-1], factors[:-1] / factors[-1], footprint, spec)
+    factors = np.maximum.accumulate(factors[:, ::-1], 1)[:, ::-1]
+    capacities, ceilings = dealer.capacities(budgets, footprint), dealer.ceilings()
     rows = np.minimum(
-        dealer.capacities(budgets, footprint)[:, None] / factors,
-        np.minimum(dealer.ceilings(), [b.ceiling * full for b in budgets])[:, None] / lengths,
+        capacities[:, None] / factors,
+        np.minimum(ceilings, [b.ceiling * full for b in budgets])[:, None] / lengths,
     )
     rows = np.minimum(rows, [[budget.limit] for budget in budgets])
     each, extra = granularity.least, max(map(len, units)) - granularity.least
@@ -85,16 +87,15 @@ def trimmed_schedule(
 
     deal = tuple(tuple(piece(*span) for span in own) for own in spans)
     needs = [
-        [piece.size * factors[start] for piece, (start, _) in zip(*own, strict=True)]
-        for own in zip(deal, spans, strict=True)
+        [piece.size * factors[k, start] for piece, (start, _) in zip(*own, strict=True)]
+        for k, own in enumerate(zip(deal, spans, strict=True))
     ]
     largest = [max(own, default=0.0) for own in needs]
-    capacities = dealer.capacities(budgets, footprint)
     # A plain call need not compute its pieces again if all their graphs fit.
     graphs = [
         k
         for k, (own, budget) in enumerate(zip(deal, budgets, strict=True))
-        if footprint and sum(needs[k]) <= capacities[k] and np.isinf(dealer.ceilings()[k])
+        if footprint and sum(needs[k]) <= capacities[k] and np.isinf(ceilings[k])
         if sum(piece.size for piece in own) <= min(budget.limit, budget.ceiling)
     ]
     if request.scale_loss is None and request.caller.grad:

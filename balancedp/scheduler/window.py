@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from balancedp.planning.footprint import Footprint
 from balancedp.planning.lengths import Ints, deal_batches
 from balancedp.planning.pieces import cut_shard
 from balancedp.planning.plan import Granularity
+from balancedp.planning.solver import Floats
 from balancedp.probe.padding import TrimRules
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, OutputSpec
@@ -36,7 +38,7 @@ def window_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
     if effects.external:
         raise ValueError(_EXTERNAL)
     budgets = dealer.memory.budgets(request, footprint, Granularity())
-    fits = _Fits(dealer, budgets, footprint)
+    fits = _Fits(dealer, budgets, footprint, spec)
     pieces = [part for piece in pieces for part in fits.cut_if_need_be(piece, trims)]
     costs = dealer.costs()
     sizes, lengths = (
@@ -46,7 +48,7 @@ def window_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
     homes = np.array([fits.homes(piece) for piece in pieces]).T
     dealt = deal_batches(np.where(homes, times, math.inf), [cost.lead for cost in costs])
     deal = tuple(tuple(pieces[j] for j in own) for own in dealt)
-    largest = [max((piece.tokens for piece in own), default=0.0) for own in deal]
+    largest = [max((fits.need(p)[k] for p in own), default=0.0) for k, own in enumerate(deal)]
     schedule = dealer.schedule(deal, spec, budgets, footprint, largest, warnings)
     return replace(schedule, strategy=Strategy.FUSED, trims=trims, as_stock=True)
 
@@ -79,17 +81,28 @@ class _Fits:
     """This says which devices can take a piece."""
 
     def __init__(
-        self, dealer: Dealer, budgets: Sequence[DeviceBudget], footprint: Footprint | None
+        self,
+        dealer: Dealer,
+        budgets: Sequence[DeviceBudget],
+        footprint: Footprint | None,
+        spec: OutputSpec,
     ) -> None:
         self._dealer, self._budgets, self._footprint = dealer, budgets, footprint
         self._ceilings = dealer.ceilings() * np.where(dealer.willing(), 1, np.nan)
         self._capacities = dealer.capacities(budgets, footprint)
         self._limits = np.array([budget.limit for budget in budgets])
+        self._row_sizes = cache(
+            lambda length: dealer.row_sizes(one := np.array([length]), one, footprint, spec)[:, 0]
+        )
+
+    def need(self, piece: DealtPiece) -> Floats:
+        """On each device, it needs as much as this many of the footprint's tokens."""
+        return piece.size * self._row_sizes(piece.length)
 
     def homes(self, piece: DealtPiece, *, hopeful: bool = True) -> list[bool]:
         """An estimate is no proof, so the roomiest device may try what seems to fit nowhere."""
         allowed = (piece.tokens <= self._ceilings) & (piece.size <= self._limits)
-        found = allowed & (piece.tokens <= self._capacities)
+        found = allowed & (self.need(piece) <= self._capacities)
         if hopeful and allowed.any() and not found.any():
             found[np.where(allowed, [b.room for b in self._budgets], -math.inf).argmax()] = True
         homes: list[bool] = found.tolist()
@@ -101,9 +114,8 @@ class _Fits:
         dealer, j = self._dealer, piece.batch
         why, granularity = dealer.prober.for_batch(j).why_uncut(piece.size)
         if why is None:
-            most = np.minimum(
-                np.minimum(self._ceilings, self._capacities) / piece.length, self._limits
-            )
+            most = np.minimum(self._ceilings / piece.length, self._limits)
+            most = np.minimum(most, self._capacities / self._row_sizes(piece.length))
             sizes = cut_shard(piece.size, int(np.nanmax(most)), granularity)
             ends = np.cumsum(sizes).tolist()
             parts = [

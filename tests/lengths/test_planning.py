@@ -8,9 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from balancedp.planning.contention import ContentionTrial
 from balancedp.planning.footprint import Footprint
 from balancedp.planning.length_fit import CostFit, LengthFootprint, Load
 from balancedp.planning.lengths import PassCost, deal_batches, deal_samples, rounded_up
+from balancedp.planning.memory_fit import MemoryFit
 
 costs = st.builds(
     PassCost, st.floats(0, 200), st.floats(0.5, 4), st.floats(0, 0.02), st.sampled_from([0, 0, 50])
@@ -124,8 +126,10 @@ def test_whole_batches_are_within_one_batch_of_brute_force(work, rig):
 def test_lengths_round_up_to_few_values():
     lengths = np.arange(1, 4097)
     rounded = rounded_up(lengths)
-    assert (lengths <= rounded).all() and (rounded <= np.maximum(lengths + 7, 1.25 * lengths)).all()
-    assert len(set(rounded)) == 32
+    assert (lengths <= rounded).all() and (
+        rounded <= np.maximum(lengths + 7, 1.125 * lengths)
+    ).all()
+    assert len(set(rounded)) == 56
 
 
 def random_load(draw):
@@ -163,3 +167,28 @@ def test_two_lengths_tell_how_memory_grows(terms):
     assert [fitted.at(n).need(3) for n in (10, 200)] == pytest.approx(
         [at(n).need(3) for n in (10, 200)]
     )
+
+
+@given(st.floats(1e3, 1e5), st.floats(0, 300), st.integers(0, 99))
+def test_passes_in_which_no_shape_repeats_teach_the_memory(linear, quadratic, seed):
+    draw, fit, lengths = np.random.default_rng(seed), MemoryFit(), np.array([30.0, 500, 4000])
+    assert not fit.per_row(lengths, 1e8).any()
+    for k in range(24):
+        rows, length, arrivals = draw.integers(1, 9), draw.uniform(20, 1000), 1e9 * (k % 8 == 0)
+        fit.observe(rows, length, 1e8 + rows * length * (linear + quadratic * length) + arrivals)
+    assert fit.per_row(lengths, 1e8) == pytest.approx(lengths * (linear + quadratic * lengths))
+
+
+@pytest.mark.parametrize(
+    ("seconds_alone", "contended", "share"),
+    [(0.7, True, 0.95), (1.8, True, 0.005), (0.7, False, 0)],
+)
+def test_the_first_device_runs_alone_only_where_a_trial_has_shown_a_gain(
+    seconds_alone, contended, share
+):
+    draw, trial, steps = np.random.default_rng(0), ContentionTrial(), []
+    for _ in range(2000):
+        steps.append(alone := trial.alone)
+        seconds = (seconds_alone if alone else 1) * draw.normal(1, 0.05)
+        trial.observe(seconds, alone=alone, contended=contended)
+    assert np.mean(steps) > share if share > 0.5 else np.mean(steps) <= share

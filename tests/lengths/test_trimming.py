@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory.scarcity import limit, out_of_memory
+from memory.scarcity import limit, never_out_of_memory, out_of_memory
 from models.available import library, pretrained
 from reference import both_routes, mlp, rand, same, same_gradients, train, twins
 from torch import nn
@@ -254,6 +254,17 @@ def test_the_faster_device_gets_more_tokens_although_no_shape_repeats(sim):
     assert passes.tokens(1) > 1.5 * passes.tokens(0)
 
 
+class KeepsUntilBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, kept):
+        ctx.save_for_backward(kept)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
 @both_routes
 def test_memory_is_planned_by_length_with_attention_growing_by_the_square(sim, route):
     net, twin, passes = build()
@@ -271,6 +282,41 @@ def test_memory_is_planned_by_length_with_attention_growing_by_the_square(sim, r
         assert sum(rows for _, rows, _ in passes) == 40  # so no pass failed
     assert max(rows for _, rows, length in passes if length == 380) < 3
     assert max(rows for _, rows, _ in passes) > 8
+
+
+@pytest.mark.parametrize("windows", [False, True])
+def test_real_passes_teach_what_only_one_device_needs(sim, windows):
+    def body(self, input_ids, attention_mask, labels):
+        loss = tagger(self, input_ids, attention_mask, labels)
+        if input_ids.device.index != 1:
+            return loss
+        scores = loss.new_zeros(*input_ids.shape, input_ids.shape[1], 8)
+        return KeepsUntilBackward.apply(loss, scores)  # as an old card's attention does
+
+    def step(longest):
+        batches = [padded(1, n) for n in range(longest // 4, longest, longest // 16)]
+        batch = padded(24, longest)
+        batch["attention_mask"] = (
+            torch.arange(longest) < torch.arange(1, 25)[:, None] * longest / 24
+        ).long()
+        passes.clear()
+        model.forward_backward_many(batches) if windows else model.forward_backward(**batch)
+
+    net, _, passes = build(body)
+    model = sim.wrap(
+        net,
+        shares=(1, 3),
+        trim_padding=not windows,
+        loss_count=lambda labels, **_: (labels >= 0).sum(),
+    )
+    for longest in (160, 176, 192, 208):
+        step(longest)
+    limit(1, 3)
+    with never_out_of_memory():
+        for _ in range(12):  # until the free memory is read again
+            model.forward_backward(**padded(2, 16))
+        step(224)
+    assert passes.tokens(1) and passes.tokens(0)
 
 
 def test_a_pass_that_runs_out_of_memory_makes_smaller_pieces(sim):

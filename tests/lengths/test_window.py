@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from unittest.mock import Mock
 
 import pytest
 import simgpu
@@ -345,3 +346,12 @@ def test_hooks_on_the_wrapper_are_warned_of(sim):
     model.register_forward_pre_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="does not run the wrapper's own hooks"):
         model.forward_backward_many([(rand(2, 6), rand(2, 5))])
+
+
+@pytest.mark.parametrize("trimmed", [False, True])
+def test_the_other_devices_rest_while_the_first_is_faster_alone(sim, trimmed):
+    (net, twin, passes), batches = build(), [padded(1, n) for n in range(20, 60, 5)]
+    model = sim.wrap(net, shares=None, trim_padding=trimmed)
+    model._running().throughput.by_length._trials.default_factory = lambda: Mock(alone=True)
+    check(model, twin, batches, [twin(**b) for b in batches], range(20, 60, 5))
+    assert {index for index, *_ in passes} == {0} and "runs alone" in model.report()
