@@ -64,6 +64,12 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if has_storage(tensor) else 0
 
 
+def shares_memory(tensor: Tensor) -> bool:
+    """This is true if another tensor, such as a view, has the same storage."""
+    # The tensor holds one reference, and the storage's Python object another.
+    return has_storage(tensor) and torch._C._storage_Use_Count(storage_id(tensor)) > 2
+
+
 def generator_id(generator: torch.Generator) -> int:
     """The id is the same for all Python objects that wrap one generator."""
     return generator._cdata  # type: ignore[attr-defined,no-any-return]

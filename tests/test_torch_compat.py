@@ -98,6 +98,7 @@ def test_versions_views_and_storages():
     assert compat.storage_id(view) == compat.storage_id(tensor) != compat.storage_id(tensor + 1)
     assert compat.has_storage(tensor) and not compat.has_storage(tensor.to_sparse())
     assert compat.storage_id(tensor.to_sparse()) == 0
+    assert compat.shares_memory(tensor) and not compat.shares_memory(tensor + 1)
 
 
 def test_untracked_views_and_writes():

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import foreach_add_, subclasses_disabled
+from balancedp._torch_compat import foreach_add_, shares_memory, subclasses_disabled
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.comm.fetched_weight import WeightAccess
@@ -107,6 +107,8 @@ class GradAccumulator:
                 fresh[k] = grad + total if total.is_sparse else total + grad
             elif total.itemsize < 4:  # half precision would lose the later pieces
                 fresh[k] = total.float().add_(grad)
+            elif shares_memory(total):  # autograd gives `a[None] + b[None]` one for both
+                fresh[k] = total + grad
             else:
                 totals.append(total)
                 terms.append(grad)
@@ -132,5 +134,6 @@ class _KeepAccumulateGrad(torch.autograd.Function):
 def _added(grad: Any, total: Tensor | None) -> Tensor:
     """This adds as `keep` does, but leaves `total` as it is."""
     if total is not None:
-        grad = (grad if grad.itemsize >= 4 else grad.float()).add_(total)
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        grad = grad.to(wide, copy=shares_memory(grad)).add_(total)
     return cast(Tensor, grad)

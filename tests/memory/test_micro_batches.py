@@ -288,3 +288,22 @@ def test_a_module_that_writes_its_parameters_is_refused_micro_batches(rig, route
     with pytest.raises(ValueError, match="writes its own parameters"):
         train(model, route, torch.randint(10, (16,)), target=rand(16, 5))
     assert net.weight.grad is None and torch.equal(net.weight.cpu(), before)
+
+
+@both_routes
+@pytest.mark.parametrize("width", [3, 1 << 15], ids=["small", "sent early"])
+@pytest.mark.parametrize("piece", [1, 2, None])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_gradients_that_are_views_of_one_tensor(rig, route, width, piece, pooled):
+    def body(self, x):
+        first, second, third = self.net
+        return (x * third + (first[None] + second[None])).sin().mean()
+
+    (net, twin), x = (
+        twins(Around(body, nn.ParameterList(rand(width) for _ in range(3)))),
+        rand(8, width),
+    )
+    twin(x).backward()
+    model = rig.wrap(net, shares=(1, 1), max_micro_batch=piece, pool_memory=pooled)
+    model.forward_backward(x) if route == "forward_backward" else model(x).mean().backward()
+    same_gradients(net, twin, 1e-12)
