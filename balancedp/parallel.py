@@ -184,6 +184,7 @@ class BalancedDataParallel(IndexesModule, HookedModule, nn.DataParallel[M], Gene
 
         Each batch is a mapping of keywords, or a tuple of arguments whose last is the target if
         there is a `loss_fn`. The loss is the mean over all of them, weighted as in one batch.
+        With `trim_padding`, batches of text share passes where that gives the same result.
         """
         scale, runtime = loss_scaling(scaler, loss_scale), self._running()
         self._check_not_bypassed()

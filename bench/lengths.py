@@ -5,7 +5,8 @@
 planner  The CPU's time to deal 512 samples, or 512 whole batches, to 8 devices.
 window   An 8B LoRA on a simulated 4090 + 3090 at full scale, with 16 single samples in a step,
          against the sum of the cards' speeds. Each card runs the bare loop for that, timed by its
-         own clock. It needs transformers and peft, and a quiet machine.
+         own clock. The window runs with trim_padding, which merges its batches, and without. It
+         needs transformers and peft, and a quiet machine.
 
 The exit status is 1 if a target is missed.
 """
@@ -32,14 +33,14 @@ from balancedp.planning.length_fit import USUAL, at_speed
 from balancedp.planning.lengths import deal_batches, deal_samples, rounded_up
 
 MOST_SECONDS, LEAST_SHARE = 2e-3, 0.85
-WINDOW, WARM_UP = 16, 4
+WINDOW, WARM_UP = 16, 16
 SLOW_CARDS = 10  # a dilation that shows the plan apart from the host's speed
 
 
 def planner(rounds: int) -> Findings:
     """512 samples on 8 devices (CPU)"""
     costs, seconds = [at_speed(USUAL, speed) for speed in (6, 4, 4, 3, 2, 2, 1.5, 1)], {}
-    for seed in range(10 * rounds):
+    for seed in range(4 * rounds):
         lengths = np.random.default_rng(seed).lognormal(4.8, 0.75, 512).astype(int)
         lengths = -np.sort(-rounded_up(lengths.clip(16, 4096)))
         caps = np.full((len(costs), 1), 8192) // lengths
@@ -101,27 +102,36 @@ def window(rounds: int) -> Findings:
         machine.collect()
     ideal = 1 / sum(1 / seconds for seconds in alone)
     yield f"the ideal is {ideal * 1e3:.0f} ms; the best card alone, {ideal / min(alone):.0%}", None
-    for dilation, target in (workload.dilation, LEAST_SHARE), (SLOW_CARDS, None):
-        turn = _windows(machine, replace(workload, dilation=dilation), rounds)
+    for name, kind, own, target in (
+        (
+            "trim_padding",
+            Merged,
+            replace(workload, draw=partial(single_samples, masked=True)),
+            LEAST_SHARE,
+        ),
+        ("whole batches", Many, workload, LEAST_SHARE),
+        ("whole batches", Many, replace(workload, dilation=SLOW_CARDS), None),
+    ):
+        turn = _windows(machine, kind, own, rounds)
         busy = " and ".join(f"{seconds / turn.seconds:.0%}" for seconds in turn.busy_seconds)
-        text = f"cards slowed {dilation}x: {ideal / turn.seconds:.0%}, busy for {busy}"
+        text = f"{name}, cards slowed {own.dilation}x: {ideal / turn.seconds:.0%}, busy for {busy}"
         if target is None:
             yield text, None
         else:
             yield f"{text} (target {target:.0%})", ideal / turn.seconds >= target
 
 
-def _windows(machine: Simulation, workload: Workload, rounds: int) -> Turn:
+def _windows(machine: Simulation, kind: type[Many], workload: Workload, rounds: int) -> Turn:
     machine.collect()
     machine.prepare(workload)
-    many = Many(machine, workload)
+    many = kind(machine, workload)
     many.warm_up(WARM_UP)
     return many.turn(rounds)
 
 
 def main() -> int:
     parts = {"planner": planner, "window": window}
-    names, rounds = parse_parts(__doc__, parts, 5)
+    names, rounds = parse_parts(__doc__, parts, 12)
     missed = False
     for name in names:
         print(f"{name}: {parts[name].__doc__}", flush=True)

@@ -1,8 +1,10 @@
 """This script races the distributed wrapper against transformers' batch_rebalance on stock DDP.
 
-    python bench/rebalance.py [loaded] [equal]
+    python bench/rebalance.py [loaded] [equal] [loaded-distilgpt2] [equal-distilgpt2]
 
-Two gloo ranks, with a core each, train a small GPT-2 on the paragraphs of Python's own help.
+Two gloo ranks, with a core each, train a GPT-2 on the paragraphs of Python's own help. It has
+1M parameters or, in the parts with that name, is the pretrained distilgpt2, which is downloaded and
+takes about a minute for each round.
 
 loaded    One busy process shares the second rank's core.
 equal     No load.
@@ -19,7 +21,7 @@ import re
 import statistics
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 
 import torch
@@ -30,7 +32,7 @@ from common.two_ranks import run_parts
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Sampler
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from balancedp import BalancedDistributedDataParallel
@@ -38,16 +40,30 @@ from balancedp import BalancedDistributedDataParallel
 BATCH, LONGEST, VOCABULARY = 64, 256, 2048
 WARM_UP, TURN = 8, 2  # steps
 OURS = "balancedp"
-PARTS = {"loaded": (1, 1.2), "equal": (0, 0.97)}  # busy processes, and the target
+STILL = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) | {"use_cache": False}
 Batch = dict[str, Tensor]
+Job = tuple[nn.Module, list[Tensor]]
 
 
-def paragraphs() -> list[Tensor]:
-    """Each word or sign is a token, so that no tokenizer need be downloaded."""
+def paragraphs() -> list[str]:
     found = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
-    prose = sorted(text for text in found if text[:1].isupper() and text.endswith("."))
-    words = (re.findall(r"\w+|\S", text)[:LONGEST] for text in prose)
-    return [torch.tensor([zlib.crc32(word.encode()) % VOCABULARY for word in own]) for own in words]
+    return sorted(text for text in found if text[:1].isupper() and text.endswith("."))
+
+
+def tiny() -> Job:
+    """Each word or sign is a token, so that no tokenizer need be downloaded."""
+    shape = {"n_positions": LONGEST, "n_embd": 128, "n_layer": 3, "n_head": 4}
+    config = GPT2Config(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape, **STILL)
+    words = (re.findall(r"\w+|\S", text)[:LONGEST] for text in paragraphs())
+    ids = ([zlib.crc32(word.encode()) % VOCABULARY for word in own] for own in words)
+    return GPT2LMHeadModel(config), list(map(torch.tensor, ids))
+
+
+def distilgpt2() -> Job:
+    name = "distilbert/distilgpt2"
+    ids = AutoTokenizer.from_pretrained(name)(paragraphs(), truncation=True, max_length=LONGEST)
+    net = GPT2LMHeadModel.from_pretrained(name, **STILL).train()
+    return net, list(map(torch.tensor, ids.input_ids))
 
 
 def padded(rows: list[Tensor]) -> Batch:
@@ -99,14 +115,9 @@ def balanced(model: BalancedDistributedDataParallel, data: list[Tensor]) -> Step
     return step
 
 
-def race(rounds: int, target: float) -> Findings:
+def race(rounds: int, target: float, job: Callable[[], Job]) -> Findings:
     torch.manual_seed(0)
-    still = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    shape = {"n_positions": LONGEST, "n_embd": 128, "n_layer": 3, "n_head": 4}
-    config = GPT2Config(
-        vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, use_cache=False, **shape, **still
-    )
-    net, data = GPT2LMHeadModel(config), paragraphs()
+    net, data = job()
     peers = {f"batch_rebalance, {n}": rebalanced(copy.deepcopy(net), data, n) for n in (2, 4)}
     model = BalancedDistributedDataParallel(net, trim_padding=True)
     steps = peers | {OURS: balanced(model, data)}
@@ -120,6 +131,14 @@ def race(rounds: int, target: float) -> Findings:
     gain, best = min((median_ratio(seconds[name], seconds[OURS]), name) for name in peers)
     yield f"{gain:.3f}x {best} (target {target}x)", gain >= target
 
+
+# Each part has its busy processes, its target and its job.
+PARTS = {
+    "loaded": (1, 1.2, tiny),
+    "equal": (0, 0.97, tiny),
+    "loaded-distilgpt2": (1, 1.2, distilgpt2),
+    "equal-distilgpt2": (0, 0.97, distilgpt2),
+}
 
 if __name__ == "__main__":
     sys.exit(run_parts(__doc__, PARTS, race, 10))

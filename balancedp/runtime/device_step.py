@@ -237,7 +237,13 @@ class DeviceStep:
         has_graph = request.caller.grad and shard.device_index not in self.schedule.recomputed
         quiet = start > 0 and shard.access is None
         unshared = request.settings.devices.count(shard.device) == 1
-        return bool(shard.cuts) and has_graph and quiet and unshared
+        return (
+            bool(shard.cuts)
+            and has_graph
+            and quiet
+            and unshared
+            and self.call.memory.watches_passes
+        )
 
     def _refuse(self, position: int) -> None:
         mark_written(self.call.request.snapshot.buffers[position])

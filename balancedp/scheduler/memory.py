@@ -59,6 +59,11 @@ class MemoryPlanner:
         if self._calls <= 3 or self._calls % _REFRESH == 0:  # gradients and optimizer come early
             self.refresh()
 
+    @property
+    def watches_passes(self) -> bool:
+        """The allocator's count is too slow to read around the passes of every call."""
+        return self._calls <= _REFRESH or self._calls % _REFRESH == 0
+
     def refresh(self) -> None:
         self._free.clear()
 

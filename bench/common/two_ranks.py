@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from multiprocessing.sharedctypes import Synchronized
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,17 +17,17 @@ from common.script import Findings, parse_parts, show
 
 def run_parts(
     docstring: str,
-    parts: Mapping[str, tuple[int, float]],
+    parts: Mapping[str, tuple[Any, ...]],
     race: Callable[..., Findings],
     rounds: int,
 ) -> int:
-    """Each part has its busy processes and its target. The result is the script's exit status."""
+    """A part is its busy processes, then the race's arguments. The result is the exit status."""
     names, rounds = parse_parts(docstring, parts, rounds)
     missed = False
     for name in names:
         print(f"{name} (CPU, torch {torch.__version__})", flush=True)
-        busy, target = parts[name]
-        missed |= on_two_ranks(partial(race, rounds, target), busy)
+        busy, *arguments = parts[name]
+        missed |= on_two_ranks(partial(race, rounds, *arguments), busy)
     return int(missed)
 
 
