@@ -1,13 +1,12 @@
 """This script races the distributed wrapper against transformers' batch_rebalance on stock DDP.
 
-    python bench/rebalance.py [loaded] [equal] [loaded-distilgpt2] [equal-distilgpt2]
+    python bench/rebalance.py [loaded] [equal] [distilgpt2]
 
-Two gloo ranks, with a core each, train a GPT-2 on the paragraphs of Python's own help. It has
-1M parameters or, in the parts with that name, is the pretrained distilgpt2, which is downloaded and
-takes about a minute for each round.
+Two gloo ranks, with a core each, train a GPT-2 of 1M parameters on the paragraphs of Python's help.
 
-loaded    One busy process shares the second rank's core.
-equal     No load.
+loaded      One busy process shares the second rank's core.
+equal       No load.
+distilgpt2  No load, and that pretrained model, which is downloaded. It takes half an hour.
 
 batch_rebalance runs with 2 and with 4 micro-batches for each rank, and the target is against the
 faster. All contenders see the same global batches, and take turns, a few steps at a time. Use a
@@ -136,8 +135,7 @@ def race(rounds: int, target: float, job: Callable[[], Job]) -> Findings:
 PARTS = {
     "loaded": (1, 1.2, tiny),
     "equal": (0, 0.97, tiny),
-    "loaded-distilgpt2": (1, 1.2, distilgpt2),
-    "equal-distilgpt2": (0, 0.97, distilgpt2),
+    "distilgpt2": (0, 0.97, distilgpt2),
 }
 
 if __name__ == "__main__":

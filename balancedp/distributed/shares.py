@@ -5,7 +5,7 @@ import operator
 import statistics
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from balancedp.distributed.by_length import Layout
 from balancedp.planning.balancer import Balancer
@@ -14,8 +14,8 @@ from balancedp.planning.plan import Granularity, Sizes, proportional_split
 
 Shares = tuple[float, ...]
 RankTiming = tuple[int, float, float]  # one rank's step: samples, seconds, and the size of a sample
-_RECENT = 9  # steps
-_LEAST_MOVE = 0.02  # of a rank's share
+_RECENT, _REMEMBERED = 9, 45  # steps
+_LEAST_MOVE, _SHIFT = 0.005, 0.06  # of a rank's share; beyond the second, its speed has changed
 
 
 class RankShares:
@@ -36,7 +36,7 @@ class RankShares:
         self.fixed = shares is not None
         self.shares: Shares = shares or (1.0,) * ranks
         self.layout = layout
-        self._speeds = deque[list[float]](maxlen=_RECENT)  # each step's, as parts of their sum
+        self._speeds = deque[list[float]](maxlen=_REMEMBERED)  # each step's, as parts of their sum
         self.proposal: Shares | None = None  # rank 0's, for its next message
         self.lock = threading.RLock()  # no batch is issued while the ranks agree on a change
         self._balancer = Balancer([1.0] * ranks, keep_all=True) if rank == 0 else None
@@ -60,18 +60,29 @@ class RankShares:
         if self.rank or self.fixed or min(*tokens, *seconds) <= 0:
             return
         speeds = list(map(operator.truediv, tokens, seconds))
-        total, own = sum(speeds), sum(self.shares)
+        total = sum(speeds)
         self._speeds.append([speed / total for speed in speeds])
         if len(self._speeds) >= 3:  # so that a slow first step is outvoted
-            usual = [statistics.median(each) for each in zip(*self._speeds, strict=True)]
-            moves = (abs(new * own / old - 1) for new, old in zip(usual, self.shares, strict=True))
-            self.propose(usual if max(moves) > _LEAST_MOVE else self.shares)
+            recent = list(self._speeds)[-_RECENT:]
+            if _move(_medians(recent), _medians(self._speeds)) > _SHIFT:
+                self._speeds = deque(recent, _REMEMBERED)
+            usual = _medians(self._speeds)
+            self.propose(usual if _move(usual, self.shares) > _LEAST_MOVE else self.shares)
 
     def propose(self, shares: Sequence[float]) -> None:
         if self.rank == 0 and not self.fixed and all(shares):
             own, new = sum(self.shares), sum(shares)
             moved = any(a * new != b * own for a, b in zip(self.shares, shares, strict=True))
             self.proposal = tuple(shares) if moved else None
+
+
+def _medians(steps: Iterable[Sequence[float]]) -> list[float]:
+    return [statistics.median(each) for each in zip(*steps, strict=True)]
+
+
+def _move(new: Sequence[float], old: Sequence[float]) -> float:
+    scale = sum(old) / sum(new)
+    return max(abs(a * scale / b - 1) for a, b in zip(new, old, strict=True))
 
 
 @functools.lru_cache(maxsize=64)

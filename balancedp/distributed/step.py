@@ -115,7 +115,8 @@ class RankCall:
                 result = self._exchange(schedule, local, timer, transaction)
         if self._size and not self._why_unprobed():
             call.prober.keep()
-        if schedule.deal is not None and self._typical:
+        if schedule.deal is not None and record.timer is not None and self._typical:
+            timer.pieces = record.timer.pieces
             for each in (timer.forward, timer.backward):
                 each.busy[0] = each.whole  # a rank has one device
             call.throughput.by_length.expect(schedule.dealt_as, schedule.deal, timer)

@@ -2,9 +2,8 @@
 
 import statistics
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,20 +18,7 @@ _USUAL = np.array([USUAL.fixed, USUAL.linear, USUAL.quadratic])
 _REMEMBERED, _RECENT = 48, 3  # steps
 _PULL = 3e-4  # towards the usual costs, which decides whatever the steps leave open
 _NOISE, _SHIFT = 0.05, 1.3  # of a step's time; two steps beyond the second mean a new speed
-
-
-class Load(NamedTuple):
-    """A load is what one device did in one step, in the terms of a `PassCost`."""
-
-    passes: float = 0
-    tokens: float = 0
-    squares: float = 0
-
-    @classmethod
-    def of(cls, pieces: Iterable[tuple[float, float]]) -> "Load":
-        """Each piece is its rows and its length."""
-        terms = [(1, rows * length, rows * length * length) for rows, length in pieces]
-        return cls(*map(sum, zip(*terms, strict=True)))
+Shape = tuple[float, float]  # a pass's rows and length
 
 
 class CostFit:
@@ -40,9 +26,11 @@ class CostFit:
 
     def __init__(self) -> None:
         self._loads, self._seconds = (
-            deque[Load](maxlen=_REMEMBERED),
+            deque[Floats](maxlen=_REMEMBERED),
             deque[float](maxlen=_REMEMBERED),
         )
+        # A step has a row for each pass that was timed: its load, over its part of the time.
+        self._rows = deque[Floats](maxlen=_REMEMBERED)
         self._leads = deque[float](maxlen=2 * _RECENT - 1)
         self._terms: Floats | None = None
         self.steps = 0
@@ -54,20 +42,28 @@ class CostFit:
         fixed, linear, quadratic = self._terms.tolist()
         return PassCost(fixed, linear, quadratic, statistics.median_low(self._leads))
 
-    def observe(self, load: Load, seconds: float, lead: float = 0.0) -> None:
-        if seconds <= 0 or not load.passes:
+    def observe(
+        self, pieces: Sequence[Shape], seconds: float, lead: float = 0.0, each: Sequence[float] = ()
+    ) -> None:
+        """`each` pass's own time, in any unit, tells the terms apart far sooner than their sum."""
+        if seconds <= 0 or not pieces:
             return
+        passes = np.array([(1, rows * length, rows * length**2) for rows, length in pieces], float)
+        load, timed = passes.sum(0), len(each) == len(pieces) and min(each) > 0
         self.steps += 1
         if self.steps == 2:  # the first paid for warming up
             self._loads.clear()
             self._seconds.clear()
+            self._rows.clear()
+        self._rows.append(passes * sum(each) / np.array(each)[:, None] if timed else load[None])
         self._loads.append(load)
         self._seconds.append(seconds)
         self._leads.append(lead)
         loads = np.array(self._loads, dtype=float)
         self._follow_shift(loads)
         times = np.array(self._seconds)
-        shape = _fit(loads / times[:, None] * _USUAL) * _USUAL
+        rows = np.concatenate(self._rows) / np.repeat(times, list(map(len, self._rows)))[:, None]
+        shape = _fit(rows * _USUAL) * _USUAL
         self._terms = shape * np.median((times / (loads @ shape))[-2 * _RECENT + 1 :])
 
     def _follow_shift(self, loads: Floats) -> None:

@@ -20,6 +20,7 @@ from balancedp.comm.fetched_weight import for_one_pass, with_memory
 from balancedp.comm.incoming import IncomingParams
 from balancedp.comm.stand_ins import lacked_storage
 from balancedp.hardware.memory import allocated_memory, is_out_of_memory, release_cache
+from balancedp.hardware.timer import Timer
 from balancedp.planning.deal import DealtPiece
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.arriving import CompiledRead
@@ -32,9 +33,10 @@ from balancedp.runtime.module_state import PieceChanges, without_graph
 from balancedp.runtime.retry import ReplanError
 from balancedp.runtime.shard import Shard
 from balancedp.scheduler.budget import DeviceBudget
-from balancedp.scheduler.schedule import Schedule
+from balancedp.scheduler.schedule import Schedule, Strategy
 
 T = TypeVar("T")
+_MOST_TIMED = 32  # pieces on a device
 Around = Callable[[Replica], contextlib.AbstractContextManager[Any]]
 
 
@@ -53,6 +55,7 @@ class WorkerReport:
     failed_piece: DealtPiece | None = None
     shrunk_budget: DeviceBudget | None = None
     allocated: list[tuple[DealtPiece, int]] = field(default_factory=list)  # bytes, by forward
+    timers: list[Timer] = field(default_factory=list)  # of the pieces
     host_seconds: tuple[float, float] = 0.0, 0.0  # wall and CPU
     launch_seconds: float = 0.0  # on the wall clock, for its first forward pass
 
@@ -132,6 +135,8 @@ class DeviceStep:
         index, schedule, report = self.shard.device_index, self.schedule, self.report
         queue, budget = deque(schedule.plan.micro_batches[index]), schedule.budgets[index]
         results, start, second_chance = [], 0, True
+        timed = schedule.strategy is Strategy.FUSED and 1 < len(self.shard.cuts) <= _MOST_TIMED
+        run = partial(self._timed, run) if timed else run
         while queue and not self.stop.is_set():
             size = queue[0]
             try:
@@ -230,6 +235,13 @@ class DeviceStep:
         """The result has no graph, and leaves the device if that has no room for it."""
         device = None if self.shard.resident else self.call.request.settings.output_device
         return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
+
+    def _timed(self, run: Callable[[int, int], T], start: int, size: int) -> T:
+        self.report.timers.append(timer := Timer(self.shard.device))
+        timer.start()
+        result = run(start, size)
+        timer.stop()
+        return result
 
     def _shows_memory(self, start: int) -> bool:
         """Weights arrive during a first pass, and all the time where they are fetched."""

@@ -267,6 +267,7 @@ class ReplicaSet:
     def _read_reports(self) -> None:
         for k, report in self._reports.items():
             self.timer.host[k], self.timer.launch[k] = report.host_seconds, report.launch_seconds
+            self.timer.pieces[k] = report.timers
             self._call.uses.hidden |= report.compiled_read
             if report.effects is not None:
                 self._call.effects.merge(report.effects)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from balancedp.planning.contention import ContentionTrial
 from balancedp.planning.deal import Deal
-from balancedp.planning.length_fit import USUAL, CostFit, Load, at_speed, with_guesses
+from balancedp.planning.length_fit import USUAL, CostFit, at_speed, with_guesses
 from balancedp.planning.lengths import PassCost
 from balancedp.scheduler.timing import StepTimer
 
@@ -59,8 +59,8 @@ class LengthTracker:
             # A plain call's backward pass is not always timed.
             whole = timer.sample_size / timing.scale
             for k, (fit, own) in enumerate(zip(self._fits_of(kind), deal, strict=True)):
-                load = Load.of((piece.size, piece.length) for piece in own)
-                fit.observe(load, timing.busy[k] * whole, (timing.link[k] + timing.tail[k]) * whole)
+                shapes, lead = [(p.size, p.length) for p in own], timing.link[k] + timing.tail[k]
+                fit.observe(shapes, timing.busy[k] * whole, lead * whole, timer.pass_seconds(k))
             # The measure of work must not depend on how the samples were cut.
             work = sum(piece.tokens + piece.size * USUAL.fixed for own in deal for piece in own)
             launching = sum(cpu for _, cpu in timer.host.values())

@@ -46,6 +46,7 @@ class StepTimer:
         self.leads, self.stalls, self.tails = (
             {k: Timer(devices[k]) for k in device_indices} for _ in range(3)
         )
+        self.pieces: dict[int, list[Timer]] = {}  # that were dealt, each with its backward pass
         self.sums = Timer(devices[0])  # of the gradients that came early
         self.host: dict[int, tuple[float, float]] = {}  # each worker's wall and CPU seconds
         self.launch: dict[int, float] = {}  # and its wall seconds for one forward pass
@@ -74,7 +75,8 @@ class StepTimer:
 
     def ready(self) -> bool:
         """This is true once `timing` can answer without waiting."""
-        others = *self.stalls.values(), *self.tails.values()
+        others = [*self.stalls.values(), *self.tails.values()]
+        others += [own[-1] for own in self.pieces.values() if own]
         return all(t.ready() for each in self._passes() for t in (*each.timers, *others))
 
     def timing(self) -> Timing:
@@ -101,6 +103,13 @@ class StepTimer:
             host_bound=starved and 0.5 < cores < 1.25,
             staggered=self.staggered,
         )
+
+    def pass_seconds(self, device_index: int) -> list[float]:
+        """The result is empty unless the device's pieces were timed one by one."""
+        found = [timer.seconds() for timer in self.pieces.get(device_index, ())]
+        if found and device_index in self.stalls:
+            found[0] -= self.stalls[device_index].seconds()
+        return found
 
     def _passes(self) -> list[PassTimers]:
         return [self.forward, self.backward] if self.backward.complete else [self.forward]

@@ -76,6 +76,8 @@ def trimmed_schedule(
     costs = [
         replace(c, linear=c.linear * each, quadratic=c.quadratic * each) for c in dealer.costs()
     ]
+    if request.settings.shares is not None:  # each device gets its part, even if that does not pay
+        costs = [replace(cost, lead=-cost.fixed) for cost in costs]
     spans = deal_samples(lengths, costs, caps)
     if spans is None:
         return None

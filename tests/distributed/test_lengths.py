@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from balancedp.distributed import group_state
 from balancedp.distributed.by_length import Layout, cost_of, deal
+from balancedp.distributed.shares import RankShares
 from balancedp.planning.plan import Granularity
 
 from .checks import count_all_reduces, everyones, mine, padded_labels, token_loss, wrapped
@@ -293,3 +294,13 @@ def test_a_deal_is_a_partition_and_as_good_as_any_runs(lengths, shares, layout, 
         cuts = itertools.combinations(range(1, count), len(shares) - 1)
         best = min(time(np.split(np.argsort(-lengths), cut)) for cut in cuts)
         assert time(parts) <= best * 1.002
+
+
+def test_shares_by_tokens_hold_still_in_noise_and_follow_a_new_speed():
+    draw, shares, found = np.random.default_rng(0), RankShares(0, 2, None, Granularity()), []
+    for slowdown in [1] * 100 + [3] * 6:
+        shares.observe_tokens([1000, 1000], draw.normal(1, 0.05, 2) * [1, slowdown])
+        shares.shares = shares.proposal or shares.shares
+        found.append(shares.shares[0] / sum(shares.shares))
+    assert found[45:100] == pytest.approx([0.5] * 55, abs=0.008)
+    assert found[-1] == pytest.approx(0.75, abs=0.02)

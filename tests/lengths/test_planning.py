@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from balancedp.planning.contention import ContentionTrial
 from balancedp.planning.footprint import Footprint
-from balancedp.planning.length_fit import CostFit, LengthFootprint, Load
+from balancedp.planning.length_fit import CostFit, LengthFootprint
 from balancedp.planning.lengths import PassCost, deal_batches, deal_samples, rounded_up
 from balancedp.planning.memory_fit import MemoryFit
 
@@ -132,30 +132,43 @@ def test_lengths_round_up_to_few_values():
     assert len(set(rounded)) == 56
 
 
-def random_load(draw):
+def timed(cost, pieces):
+    return np.array([cost.fixed + rows * cost.per_row(length) for rows, length in pieces])
+
+
+def random_step(draw):
     longest = draw.uniform(200, 3000)
-    return Load.of(
-        (draw.integers(1, 9), draw.uniform(20, longest)) for _ in range(draw.integers(1, 7))
-    )
+    return [(draw.integers(1, 9), draw.uniform(20, longest)) for _ in range(draw.integers(1, 7))]
 
 
 @pytest.mark.parametrize("terms", [(4e-3, 3e-5, 0), (0.08, 3e-5, 3e-9), (1e-3, 1e-5, 4e-8)])
 def test_steps_in_which_no_shape_repeats_teach_all_three_terms(terms):
-    draw, fit = np.random.default_rng(0), CostFit()
+    draw, fit, true = np.random.default_rng(0), CostFit(), PassCost(*terms)
 
     def error(slowdown):
-        found = [fit.cost.fixed, fit.cost.linear, fit.cost.quadratic]
-        loads = np.array([random_load(draw) for _ in range(50)])
-        return np.median(np.abs(loads @ found / (slowdown * (loads @ terms)) - 1))
+        steps = [random_step(draw) for _ in range(50)]
+        ratios = [timed(fit.cost, step).sum() / timed(true, step).sum() for step in steps]
+        return np.median(np.abs(np.divide(ratios, slowdown) - 1))
 
     for step in range(30):
-        load, stall = random_load(draw), 5 if step in (0, 11) else 1
-        fit.observe(load, np.dot(load, terms) * draw.normal(1, 0.02) * stall)
+        pieces, stall = random_step(draw), 5 if step in (0, 11) else 1
+        fit.observe(pieces, timed(true, pieces).sum() * draw.normal(1, 0.02) * stall)
     assert error(1) < 0.04
     for _ in range(3):
-        load = random_load(draw)
-        fit.observe(load, 3 * np.dot(load, terms))
+        pieces = random_step(draw)
+        fit.observe(pieces, 3 * timed(true, pieces).sum())
     assert error(3) < 0.06
+
+
+@pytest.mark.parametrize("fixed", [40, 400])
+@pytest.mark.parametrize("seed", range(4))
+def test_timed_passes_show_the_fixed_cost_through_a_drifting_speed(fixed, seed):
+    draw, fit, true = np.random.default_rng(seed), CostFit(), PassCost(fixed, 1, 1e-4)
+    for _ in range(8):
+        pieces = [(draw.integers(1, 3 * k + 3), draw.uniform(150, 250) / (k + 1)) for k in range(4)]
+        each = timed(true, pieces) * draw.normal(1, 0.03, 4) * draw.normal(1, 0.08)
+        fit.observe(pieces, each.sum(), each=each.tolist())
+    assert fit.cost.fixed / fit.cost.linear == pytest.approx(fixed, rel=0.35)
 
 
 @pytest.mark.parametrize("terms", [(0, 100, 0), (0, 100, 2), (5000, 100, 0)])
