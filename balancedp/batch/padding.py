@@ -16,6 +16,7 @@ from balancedp.comm.copies import send
 from balancedp.planning.lengths import Ints
 
 _IGNORED = -100
+_INDICES = (torch.int64, torch.int32, torch.int16)
 _LABELS = ("label", "labels", "target", "targets")
 _TOKENS, _PER_TOKEN = ("ids", "tokens"), ("position_ids", "token_type_ids", "segment_ids")
 Follower = tuple[str, int, int]  # a tensor's name, a dimension, and the axis that it runs along
@@ -29,6 +30,20 @@ class Padding:
     lengths: Ints  # by axis and row
     followers: frozenset[Follower]
     certain: frozenset[Follower]  # the rest may only happen to be as long
+    mask: str
+    ignored: int  # the loss's own index for that
+
+    def labelled(self, batch: Batch) -> Batch:
+        """In the result every token has a label, so that a loss shows a change in any of them."""
+        leaves, mask = list(batch.leaves), batch.leaves[batch.names.index(self.mask)]
+        for name in {name for name, _, axis in self.followers if not axis}:
+            labels = leaves[k := batch.names.index(name)]
+            if labels.shape == mask.shape and labels.dtype in _INDICES and labels.numel():
+                dead = (labels == _IGNORED) | ((labels == self.ignored) & _is_labels(name))
+                live = labels.masked_fill(dead, _IGNORED).max()
+                hidden = dead & (send(mask, labels.device) != 0) & (live >= 0)
+                leaves[k] = torch.where(hidden, live, labels)
+        return batch.with_leaves(leaves)
 
     def trim(
         self, batch: Batch, leaves: Leaves, kept: Sequence[int], followers: frozenset[Follower]
@@ -64,12 +79,12 @@ class PaddingReader:
                 )
             rows = [[each for axis, each in own if axis == k] for k in range(len(full))]
             lengths = np.array([np.max(each, 0) for each in rows])
-            paddings.append(Padding(full, lengths, followers, certain))
+            paddings.append(Padding(full, lengths, followers, certain, self._mask, self._ignored))
         return paddings
 
-    def fill(self, name: str) -> int:
+    def fill(self, name: str, pad_token: int) -> int:
         """This is the value to pad a tensor with."""
-        return self._ignored if _is_labels(name) else 0
+        return self._ignored if _is_labels(name) else pad_token * name.endswith("input_ids")
 
     def _look(
         self, batch: Batch, has_decoder: bool
@@ -115,7 +130,7 @@ class PaddingReader:
         """
         if is_mask:
             return (values != 0).any(2)
-        if values.dtype not in (torch.int64, torch.int32, torch.int16):
+        if values.dtype not in _INDICES:
             return None
         if _is_labels(name):
             return ((values != _IGNORED) & (values != self._ignored)).any(2)
@@ -140,7 +155,8 @@ class PaddingReader:
         if self._mask not in tensors:
             raise ValueError(
                 f"trim_padding needs the mask {self._mask!r}, but this call's tensors are "
-                f"{list(tensors)}. Pass it, or give trim_padding the name of yours."
+                f"{list(tensors)}. Pass it, give trim_padding the name of yours, or drop "
+                "trim_padding if the rows are packed."
             )
         mask, row_dim, _ = tensors[self._mask]
         layout = batch.layout

@@ -13,6 +13,7 @@ from balancedp.probe.cache import ProbeCacheEntry
 from balancedp.probe.lengths import measure_lengths, measure_window
 from balancedp.probe.padding import PaddingProbe, TrimRules
 from balancedp.probe.prober import Prober, WorkerPool
+from balancedp.probe.result import ProbeResult
 from balancedp.request.request import Goal, Request
 
 _MOST_KINDS = 64  # of batches in windows
@@ -33,6 +34,10 @@ class LengthProber(Prober):
         self._known.trims |= {k: replace(r, calls=r.calls + 1) for k, r in self._trims.items()}
         for prober in self._batches.values():
             prober.keep()
+
+    def forget_losses(self) -> None:
+        """A rare piece must not end merging for good, and each pass checks its losses anyway."""
+        self._known.result = ProbeResult(equal=self.result.equal)
 
     def for_batch(self, position: int) -> "LengthProber":
         """The result probes one batch of the window, as if that were a call of its own."""

@@ -14,7 +14,7 @@ from balancedp.batch.padding import Follower, Padding
 from balancedp.batch.restore import region
 from balancedp.batch.rules import output_name
 from balancedp.batch.scalars import Trial
-from balancedp.batch.tree import Path, transform, walk
+from balancedp.batch.tree import Path, tensors_in, transform, walk
 from balancedp.batchnorm.interception import HeldMoments
 from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.dry_run import DryRun
@@ -23,7 +23,7 @@ from balancedp.probe.rows import MARGIN, difference
 from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import Goal, Request
 
-_COARSE = 1e-3  # a tolerance
+_TRIES = 4  # of the shortest samples, for some whose loss shows anything
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class TrimRules:
     axes: frozenset[int] = frozenset()  # that a probe has trimmed
     outputs: dict[Path, dict[int, int]] = field(default_factory=dict)  # each dimension's axis
     refusal: str | None = None  # why nothing may be trimmed
+    longest: int = 0  # the most columns, of all axes, that a probe has had
     calls: int = 0
     failures: int = 0  # calls that had to run again with their padding
 
@@ -46,12 +47,17 @@ class TrimRules:
     def wanted(self, padding: Padding) -> set[int]:
         """These axes have padding to cut off, and are due for a probe."""
         short = {k for k, full in enumerate(padding.full) if padding.lengths[k].min() < full}
-        known = self.offered == padding.followers and not self.due
+        known = self.offered == padding.followers and sum(padding.full) <= self.longest
+        known &= not self.due
         return set() if self.refusal else short - (self.axes if known else set())
 
 
 class _DependsError(Exception):
     """The results change with the padding, or cannot be given their padding back."""
+
+
+class _BlankError(Exception):
+    """The samples' loss is 0 or NaN, which no padding would change."""
 
 
 class PaddingProbe:
@@ -65,10 +71,24 @@ class PaddingProbe:
         self._least, self._loss_inside = least, loss_inside
 
     def look(self, known: TrimRules, device: torch.device, effects: SideEffects) -> TrimRules:
-        padding = self._padding
-        starts, kept = self._shortest(known.wanted(padding))
+        padding, wanted = self._padding, known.wanted(self._padding)
         if known.offered != padding.followers:
             known = TrimRules(padding.followers, calls=known.calls)
+        for skipped in range(_TRIES):
+            with contextlib.suppress(_BlankError):
+                known = self._look(known, *self._shortest(wanted, skipped), device, effects)
+                return replace(known, longest=max(known.longest, sum(padding.full)))
+        return known
+
+    def _look(
+        self,
+        known: TrimRules,
+        starts: list[int],
+        kept: list[int],
+        device: torch.device,
+        effects: SideEffects,
+    ) -> TrimRules:
+        padding = self._padding
         axes = {k for k, full in enumerate(padding.full) if kept[k] < full}
         if not axes:
             return known
@@ -86,7 +106,7 @@ class PaddingProbe:
             return replace(known, followers=followers, axes=known.axes | axes, outputs=outputs)
         return replace(known, refusal=refusal)
 
-    def _shortest(self, wanted: set[int]) -> tuple[list[int], list[int]]:
+    def _shortest(self, wanted: set[int], skipped: int) -> tuple[list[int], list[int]]:
         """The results are the units' starts, and the length of each axis for them."""
         request, padding = self._request, self._padding
         size, lengths = request.batch.size, padding.lengths
@@ -96,7 +116,8 @@ class PaddingProbe:
             unit = min(request.settings.multiple_of, size)
             units = lengths[:, : size // unit * unit].reshape(len(lengths), -1, unit).max(2)
             parts = units / np.maximum(padding.full, 1)[:, None]
-            chosen = np.argsort(parts[sorted(wanted)].max(0), kind="stable")[: self._least]
+            order = np.argsort(parts[sorted(wanted)].max(0), kind="stable")
+            chosen = np.roll(order, -skipped)[: self._least]
             starts, kept = (chosen * unit).tolist(), units[:, chosen].max(1)
         # A row of one would broadcast, and two axes that lose as much could not be told apart.
         found: list[int] = np.minimum(np.maximum(kept, 2), padding.full).tolist()
@@ -112,7 +133,7 @@ class PaddingProbe:
         device: torch.device,
         effects: SideEffects,
     ) -> dict[Path, dict[int, int]]:
-        request, batch = self._request, self._request.batch
+        request, batch = self._request, self._padding.labelled(self._request.batch)
         trimmed = batch.with_leaves(self._padding.trim(batch, batch.leaves, kept, followers))
         long, short = (
             # A layer that starts at 0 would hide what it is given.
@@ -128,6 +149,8 @@ class PaddingProbe:
                     raise
                 long.precise = short.precise = False
                 whole = _run(long, starts, self._loss_inside)
+            if _is_blank(whole[0]):
+                raise _BlankError
             try:
                 part = _run(short, starts, self._loss_inside)
             except Exception as error:
@@ -136,7 +159,7 @@ class PaddingProbe:
                 raise _DependsError(f"it fails without it ({describe(error)})") from None
             tolerance = long.tolerance(1e-4)
             axes = _axes(whole[0], part[0], dropped, tolerance)
-            _compare_closely(whole[2], part[2], tolerance)
+            _compare_closely(whole[2], part[2], tolerance, grad=request.caller.grad)
             if request.goal is Goal.LOSS and not self._loss_inside:
                 shapes = dict(walk(whole[0], result=True))
                 padded = transform(part[0], lambda p, leaf: _padded(leaf, shapes[p]), result=True)
@@ -153,12 +176,17 @@ def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> tuple[Any, 
     return value, run.target, run.trial
 
 
-def _compare_closely(whole: Trial, part: Trial, tolerance: float) -> None:
-    """In half precision a loss hides much. Its gradient shows more, and so do pooled outputs."""
+def _is_blank(result: Any) -> bool:
+    tensors = tensors_in(result, result=True)
+    return bool(tensors) and not any(t.dim() or t.nan_to_num(0, 0, 0).any() for t in tensors)
+
+
+def _compare_closely(whole: Trial, part: Trial, tolerance: float, *, grad: bool) -> None:
+    """A loss hides much. Its gradient shows more, and so do pooled outputs."""
     others = dict(walk(part.value, result=True))
     for path, long in walk(whole.value, result=True):
         short = others.get(path)
-        if not (isinstance(long, Tensor) and isinstance(short, Tensor)) or tolerance < _COARSE:
+        if not (isinstance(long, Tensor) and isinstance(short, Tensor)) or not (long.dim() or grad):
             continue
         pair = (long, short) if long.dim() else (whole.gradient(path), part.gradient(path))
         if difference(*pair) > MARGIN * tolerance:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -95,14 +96,15 @@ class RequestBuilder:
         if self._padding is None:
             ignored = getattr(settings.loss_fn, "ignore_index", None)
             self._padding = PaddingReader(request.batch.spelled(mask), settings.dim, ignored)
-        configs = (vars(each).get("config") for each in islice(modules, _OUTERMOST))
+        configs = [vars(each).get("config") for each in islice(modules, _OUTERMOST)]
         has_decoder = any(getattr(each, "is_encoder_decoder", False) for each in configs)
         batches = [each.parsed(settings.dim) for each in request.window] or [request.batch]
         if may_merge and _allows_merging(request):
             for batch in batches:
                 self._padding.check(batch)
+            fill = partial(self._padding.fill, pad_token=_pad_token(configs))
             with contextlib.suppress(torch.OutOfMemoryError):
-                if found := merged(request.window, self._padding.fill):
+                if found := merged(request.window, fill):
                     request = replace(request, batch=found[0], merge=found[1], window=())
                     batches = [request.batch]
         paddings = self._padding.read(batches, has_decoder=has_decoder)
@@ -170,6 +172,15 @@ class RequestBuilder:
         if self._names[0] != key:
             self._names = key, positional_names(forward)
         return self._names[1]
+
+
+def _pad_token(configs: list[Any]) -> int:
+    """A decoder's classifier finds a row's end by it."""
+    for config in configs:
+        token, words = getattr(config, "pad_token_id", None), getattr(config, "vocab_size", None)
+        if isinstance(token, int) and isinstance(words, int) and 0 <= token < words:
+            return token
+    return 0
 
 
 def _allows_merging(request: Request) -> bool:

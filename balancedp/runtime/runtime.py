@@ -107,7 +107,7 @@ class Runtime:
                 return result
         with calling() as whole:
             result = self._complete(whole)
-        call.prober.keep()
+        call.prober.forget_losses()
         self._merging.failed()
         return result
 

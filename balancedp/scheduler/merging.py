@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from balancedp.batch.expression import NUMBER
+from balancedp.batch.formula import Formula
 from balancedp.batch.merge import UnmergeableError
 from balancedp.batch.rules import Join
 from balancedp.planning.plan import Granularity
@@ -13,26 +15,27 @@ from balancedp.scheduler.dealing import Dealer
 from balancedp.scheduler.schedule import Schedule, Strategy, can_fuse
 from balancedp.scheduler.trimming import trimmed_schedule, why_untrimmed
 
+_FORGIVEN = 16  # merged windows, after which earlier failures no longer count
+
 
 class MergeBackoff:
     """A backoff tries merging ever more rarely while it fails: in windows 1, 2, 4, 8 and so on."""
 
     def __init__(self) -> None:
-        self._unmerged = 0  # windows in a row, from the first that failed
+        self._failures = self._skips = self._merged = 0  # the last is since the latest failure
 
     @property
     def is_due(self) -> bool:
-        return not (self._unmerged + 1) & self._unmerged
+        return not self._skips
 
     def failed(self) -> None:
-        self._unmerged += 1
+        self._failures = 1 + self._failures * (self._merged < _FORGIVEN)
+        self._skips, self._merged = 2 ** (self._failures - 1) - 1, 0
 
     def passed(self, request: Request) -> None:
         """This follows any other call that has succeeded."""
-        if request.merge is not None:
-            self._unmerged = 0
-        elif request.window and not self.is_due:
-            self._unmerged += 1
+        self._merged += request.merge is not None
+        self._skips -= bool(request.window and self._skips)
 
 
 def merged_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
@@ -40,7 +43,7 @@ def merged_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
     request, prober = dealer.request, dealer.prober
     (padding,), merge = request.paddings, request.merge
     assert merge is not None
-    if not merge.only_pads(padding, padding.certain):
+    if not merge.only_pads(padding, padding.followers):
         raise UnmergeableError
     probed = prober.current()
     if not _is_checked_sum(request, probed) or effects.written or effects.written_buffers:
@@ -61,7 +64,18 @@ def merged_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
 def _is_checked_sum(request: Request, probed: ProbeResult) -> bool:
     """This is true if each result is a sum or a mean over the samples, which each pass checks."""
     goal = request.goal
-    joins = (Join.SUM,) if is_divided(request.batch) else (Join.SUM, Join.MEAN)
     rules = probed.spec(goal).rules.values()
-    doubted = probed.doubt(goal) or probed.equal or probed.cautions(goal)
-    return not doubted and all(rule.join in joins and rule.formulas for rule in rules)
+    if probed.doubt(goal) or probed.equal or probed.cautions(goal):
+        return False
+    if not all(rule.formulas for rule in rules):
+        return False
+    if is_divided(request.batch):
+        return all(rule.join is Join.SUM for rule in rules)
+    return all(rule.join is Join.MEAN or all(map(_is_sum, rule.formulas)) for rule in rules)
+
+
+def _is_sum(formula: Formula) -> bool:
+    """Whole batches add up only these. They take `sum / 128` for a mean."""
+    parts = [each for each in formula.operands if each.op != NUMBER]
+    combines = formula.op in ("add", "mul") and bool(parts) and all(map(_is_sum, parts))
+    return combines or formula.op == "sum()"

@@ -186,6 +186,47 @@ def test_a_loss_that_begins_to_couple_samples_between_probes(sim):
     assert not check(model, twin, samples(rows=2), by_rows)
 
 
+def test_merging_resumes_after_one_odd_window(sim):
+    def body(self, **batch):
+        return tagger(self, **batch) if usual else contrastive(self, **batch)
+
+    net, twin, _ = build(body)
+    model, found = sim.wrap(net, trim_padding=True), []
+    for usual in (True, True, False, True, True):
+        found.append(check(model, twin, samples(rows=2), by_tokens if usual else by_rows))
+    assert found == [True, True, False, True, True]
+
+
+def test_a_sum_over_a_constant_has_one_scale(sim):
+    def body(self, input_ids, attention_mask, labels):
+        logits = tagger(self, input_ids, attention_mask).mT
+        return F.cross_entropy(logits, labels, reduction="sum") / 128
+
+    net, twin, _ = build(body)
+    for trimmed in (False, True):
+        check(sim.wrap(net, trim_padding=trimmed), twin, samples(), by_rows)
+
+
+def test_a_dependence_that_begins_at_some_length(sim):
+    def body(self, input_ids, attention_mask, labels):
+        logits = tagger(self, input_ids, attention_mask) * max(1, input_ids.shape[1] / 40)
+        return F.cross_entropy(logits.mT, labels)
+
+    net, twin, _ = build(body)
+    model = sim.wrap(net, trim_padding=True)
+    assert all(check(model, twin, samples()) for _ in range(5))
+    assert not check(model, twin, samples((*LENGTHS, 41)))
+
+
+def test_a_decoders_classifier_finds_its_padding(sim):
+    transformers = library("transformers")
+    sizes = {"vocab_size": 12, "n_embd": 8, "n_layer": 1, "n_head": 2, "pad_token_id": 11}
+    net = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes))
+    net, twin = twins(net.double().eval())
+    batches = [batch | {"labels": batch["labels"][:, 0] % 2} for batch in samples()]
+    assert check(sim.wrap(net, trim_padding=True), twin, batches, by_rows)
+
+
 def test_a_bad_batch_is_named_and_costs_nothing_later(sim):
     def body(self, input_ids, attention_mask, labels):
         if (labels == 12).any():

@@ -254,6 +254,24 @@ def test_the_faster_device_gets_more_tokens_although_no_shape_repeats(sim):
     assert passes.tokens(1) > 1.5 * passes.tokens(0)
 
 
+@pytest.mark.parametrize("hidden_by", ["no labels", "no last label", "weights"])
+def test_the_shortest_sample_cannot_hide_a_dependence(sim, hidden_by):
+    def body(self, input_ids, attention_mask, labels, weights):
+        x = hidden_states(self, input_ids, attention_mask)
+        logits = self.net[2](x + F.pad(x[:, 1:], (0, 0, 0, 1)))  # as a convolution leaks
+        terms = F.cross_entropy(logits.mT, labels, reduction="none") * weights[:, None]
+        return terms.sum() / (labels >= 0).sum()
+
+    (net, twin, _), batch = build(body), padded() | {"weights": torch.ones(24).double()}
+    batch["attention_mask"][0, 2:], batch["labels"][0, 2:] = 0, -100
+    if hidden_by == "weights":
+        batch["weights"][0] = 0
+    else:
+        batch["labels"][0, hidden_by == "no last label" :] = -100
+    with pytest.warns(UserWarning, match="depends on its padding"):
+        check(sim.wrap(net, trim_padding=True), twin, "forward_backward", batch)
+
+
 class KeepsUntilBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, value, kept):
