@@ -34,6 +34,7 @@ class TrimRules:
     followers: frozenset[Follower] = frozenset()  # those of them that are trimmed
     axes: frozenset[int] = frozenset()  # that a probe has trimmed
     outputs: dict[Path, dict[int, int]] = field(default_factory=dict)  # each dimension's axis
+    nonzero: frozenset[Path] = frozenset()  # the outputs that have had values in their padding
     refusal: str | None = None  # why nothing may be trimmed
     longest: int = 0  # the most columns, of all axes, that a probe has had
     calls: int = 0
@@ -95,14 +96,14 @@ class PaddingProbe:
         refusal = None
         for followers in dict.fromkeys([known.followers or known.offered, padding.certain]):
             try:
-                outputs = self._compare(starts, kept, followers, device, effects)
+                outputs, nonzero = self._compare(starts, kept, followers, device, effects)
             except _DependsError as error:
                 refusal = refusal or str(error)
                 continue
             if followers != known.followers:
                 known = replace(known, axes=frozenset(), outputs={})
             merged = {p: known.outputs.get(p, {}) | dims for p, dims in outputs.items()}
-            outputs = known.outputs | merged
+            outputs, known = known.outputs | merged, replace(known, nonzero=known.nonzero | nonzero)
             return replace(known, followers=followers, axes=known.axes | axes, outputs=outputs)
         return replace(known, refusal=refusal)
 
@@ -132,7 +133,7 @@ class PaddingProbe:
         followers: frozenset[Follower],
         device: torch.device,
         effects: SideEffects,
-    ) -> dict[Path, dict[int, int]]:
+    ) -> tuple[dict[Path, dict[int, int]], set[Path]]:
         request, batch = self._request, self._padding.labelled(self._request.batch)
         trimmed = batch.with_leaves(self._padding.trim(batch, batch.leaves, kept, followers))
         long, short = (
@@ -165,7 +166,7 @@ class PaddingProbe:
                 padded = transform(part[0], lambda p, leaf: _padded(leaf, shapes[p]), result=True)
                 losses = [_loss(long, each, whole[1]) for each in (whole[0], padded)]
                 _axes(losses[0], losses[1], dropped, tolerance)
-            return axes
+            return axes, _nonzero_in_padding(whole[0], part[0], axes)
 
 
 def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> tuple[Any, list[Any], Trial]:
@@ -174,6 +175,16 @@ def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> tuple[Any, 
     value = run.trial.value
     value = _loss(dry_run, value, run.target, run.replica.loss_fn) if with_loss else value
     return value, run.target, run.trial
+
+
+def _nonzero_in_padding(whole: Any, part: Any, axes: dict[Path, dict[int, int]]) -> set[Path]:
+    long, short = (dict(walk(each, result=True)) for each in (whole, part))
+    return {
+        path
+        for path, dims in axes.items()
+        if dims
+        and long[path].count_nonzero() > region(long[path], short[path].shape).count_nonzero()
+    }
 
 
 def _is_blank(result: Any) -> bool:

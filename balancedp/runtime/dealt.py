@@ -95,7 +95,8 @@ def restorer(request: Request, schedule: Schedule, warn: Warn) -> Restorer | Non
     by_start = dict(zip(starts, dropped, strict=False))
 
     def on_zeros_used(path: Path) -> None:
-        warn(("zeros", path), _ZEROS.format(name=output_name(path)))
+        if path in rules.nonzero:  # or the module itself leaves zeros there
+            warn(("zeros", path), _ZEROS.format(name=output_name(path)))
 
     rules = schedule.trims[0]
     return Restorer(_order(schedule), by_start, rules.outputs, on_zeros_used if rules.due else None)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from memory.scarcity import limit, never_out_of_memory, out_of_memory
 from models.available import library, pretrained
-from reference import both_routes, mlp, rand, same, same_gradients, train, twins
+from reference import both_routes, check_call, mlp, rand, same, same_gradients, train, twins
 from torch import nn
 
 from balancedp import BalancedDataParallel
@@ -270,6 +270,15 @@ def test_the_shortest_sample_cannot_hide_a_dependence(sim, hidden_by):
         batch["labels"][0, hidden_by == "no last label" :] = -100
     with pytest.warns(UserWarning, match="depends on its padding"):
         check(sim.wrap(net, trim_padding=True), twin, "forward_backward", batch)
+
+
+def test_a_loss_may_read_padding_that_the_module_sets_to_zero(sim):
+    def body(self, input_ids, attention_mask, labels):
+        return tagger(self, input_ids, attention_mask)[..., 0] * (labels >= 0)
+
+    net, twin, passes = build(body)
+    check_call(sim.wrap(net, trim_padding=True), twin, **padded())
+    assert passes.tokens() < 24 * LONGEST / 2
 
 
 class KeepsUntilBackward(torch.autograd.Function):
