@@ -47,8 +47,8 @@ def describe_call(settings: Settings, last: StepRecord | None, module: nn.Module
             lines.append(f"{device} is left out: it has no room for one piece.")
         elif len(pieces) > 1:
             by_user = len(pieces) <= -(-sum(pieces) // budget.limit)
-            cause = "max_micro_batch" if by_user else "its memory"
-            cause = cause if by_user or schedule.deal is None else "their lengths, or its memory"
+            unforced = "its memory" if schedule.deal is None else "their lengths, or its memory"
+            cause = "max_micro_batch" if by_user else unforced
             lines.append(f"{device} runs micro-batches because of {cause}.")
     lines += pooled + hindrances(settings)
     lines.append(f"Reduction: {reduction_path(settings.first_device)}.")

@@ -32,8 +32,6 @@ class MemoryFit:
             long, short = np.nonzero(seen[:, None] > 1.2 * seen)
             slopes = (per_token[long] - per_token[short]) / (seen[long] - seen[short])
             quadratic = float(np.median(slopes)) if len(slopes) else 0.0
-            self._unfitted, self._terms = (
-                0,
-                (float(np.median(per_token - quadratic * seen)), quadratic),
-            )
+            linear = float(np.median(per_token - quadratic * seen))
+            self._unfitted, self._terms = 0, (linear, quadratic)
         return lengths * (self._terms[0] + self._terms[1] * lengths)

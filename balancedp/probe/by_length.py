@@ -35,8 +35,8 @@ class LengthProber(Prober):
         for prober in self._batches.values():
             prober.keep()
 
-    def forget_losses(self) -> None:
-        """A rare piece must not end merging for good, and each pass checks its losses anyway."""
+    def forget_results(self) -> None:
+        """The next call probes its results afresh, so that one odd piece does not end merging."""
         self._known.result = ProbeResult(equal=self.result.equal)
 
     def for_batch(self, position: int) -> "LengthProber":

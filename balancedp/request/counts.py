@@ -62,6 +62,7 @@ def count_scalars(
 
 
 def is_divided(batch: Batch) -> bool:
+    """This is true if the batch has transformers' `num_items_in_batch`."""
     pairs = zip(batch.names, batch.leaves, strict=True)
     return any(name == _DIVIDED and leaf is not None for name, leaf in pairs)
 

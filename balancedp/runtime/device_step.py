@@ -246,16 +246,10 @@ class DeviceStep:
     def _shows_memory(self, start: int) -> bool:
         """Weights arrive during a first pass, and all the time where they are fetched."""
         request, shard = self.call.request, self.shard
+        if not (shard.cuts and start and shard.access is None and self.call.memory.watches_passes):
+            return False
         has_graph = request.caller.grad and shard.device_index not in self.schedule.recomputed
-        quiet = start > 0 and shard.access is None
-        unshared = request.settings.devices.count(shard.device) == 1
-        return (
-            bool(shard.cuts)
-            and has_graph
-            and quiet
-            and unshared
-            and self.call.memory.watches_passes
-        )
+        return has_graph and request.settings.devices.count(shard.device) == 1
 
     def _refuse(self, position: int) -> None:
         mark_written(self.call.request.snapshot.buffers[position])

@@ -107,7 +107,7 @@ class Runtime:
                 return result
         with calling() as whole:
             result = self._complete(whole)
-        call.prober.forget_losses()
+        call.prober.forget_results()
         self._merging.failed()
         return result
 

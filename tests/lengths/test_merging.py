@@ -10,8 +10,7 @@ from memory.scarcity import limit
 from models.available import library, pretrained
 from reference import Rig, same, same_gradients, twins
 
-from .test_trimming import SENTENCES
-from .text import build, hidden_states, tagger
+from .text import SENTENCES, build, hidden_states, pretrained_models, tagger
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LENGTHS = (40, 7, 12, 33, 9, 5, 14, 11)
@@ -267,14 +266,7 @@ def test_merged_passes_keep_to_the_memory(sim):
     assert max(rows for _, rows, length in passes if length > 100) <= 2
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("distilbert/distilgpt2", "AutoModelForCausalLM"),
-        ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM"),
-        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
-    ],
-)
+@pretrained_models
 def test_pretrained_models_on_single_sentences(sim, name, kind):
     transformers = library("transformers")
     tokenizer = pretrained(transformers.AutoTokenizer, name)

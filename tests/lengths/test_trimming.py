@@ -13,7 +13,7 @@ from torch import nn
 
 from balancedp import BalancedDataParallel
 
-from .text import LONGEST, build, check, hidden_states, padded, tagger
+from .text import LONGEST, SENTENCES, build, check, hidden_states, padded, pretrained_models, tagger
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -378,25 +378,7 @@ def test_a_decoders_labels_have_lengths_of_their_own(sim):
         assert passes.tokens() < 24 * (LONGEST + longest) / 2
 
 
-SENTENCES = [
-    "Yes.",
-    "The slowest card sets the pace, and the smallest one decides how large a batch may be, which "
-    "is a pity for whoever has put a new card beside an old one.",
-    "Padding is not text.",
-    "A short one",
-    "Two thirds of a typical batch of instructions is padding, and nobody reads it.",
-    "No",
-]
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("distilbert/distilgpt2", "AutoModelForCausalLM"),
-        ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM"),
-        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
-    ],
-)
+@pretrained_models
 def test_pretrained_models_on_real_text(sim, name, kind):
     transformers = library("transformers")
     tokenizer = pretrained(transformers.AutoTokenizer, name)

@@ -1,11 +1,29 @@
 """A small tagger, and padded batches for it."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from reference import Around, same, same_gradients, twins
 from torch import nn
 
 LONGEST = 96
+SENTENCES = [
+    "Yes.",
+    "The slowest card sets the pace, and the smallest one decides how large a batch may be, which "
+    "is a pity for whoever has put a new card beside an old one.",
+    "Padding is not text.",
+    "A short one",
+    "Two thirds of a typical batch of instructions is padding, and nobody reads it.",
+    "No",
+]
+pretrained_models = pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+        ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
+    ],
+)
 
 
 class Passes(list):
