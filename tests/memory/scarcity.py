@@ -10,6 +10,8 @@ import torch
 from reference import Around, mlp
 from torch import nn
 
+from balancedp.runtime import workers
+
 MIB = 1 << 20
 
 
@@ -55,7 +57,9 @@ def peak_during(action, index):
 def worker():
     """The position in device_ids of the worker that runs this code; None elsewhere."""
     name = threading.current_thread().name
-    return int(name.split("-")[1].split("_")[0]) if name.startswith("balancedp-") else None
+    if name.startswith("balancedp-"):
+        return int(name.split("-")[1].split("_")[0])
+    return 0 if getattr(workers._thread, "owners", ()) else None  # the caller, for one device
 
 
 def out_of_memory():
