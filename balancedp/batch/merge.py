@@ -21,7 +21,7 @@ _OPTIONS = (bool, int, float, str, type(None))
 
 
 class UnmergeableError(Exception):
-    """The window's batches must run whole, since nothing shows that one batch is the same."""
+    """The window's batches must run whole. The message says why, to follow "because"."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,20 @@ class Merge:
         return all(name in names or own.min() == own.max() for name, own in self.widths.items())
 
 
-def merged(window: Sequence[WholeBatch], fill: Callable[[str], int]) -> tuple[Batch, Merge] | None:
-    """The result is None unless the batches differ only in their rows, and in the rows' lengths."""
+def merged(window: Sequence[WholeBatch], fill: Callable[[str], int]) -> tuple[Batch, Merge]:
+    """The batches may differ only in their rows, and in the rows' lengths."""
     first, rows = window[0].batch, [each.rows for each in window]
-    if not all(each.batch.paths == first.paths and _is_plain(each) for each in window):
-        return None
+    for position, each in enumerate(window):
+        if flaw := _flaw(each, first):
+            raise UnmergeableError(f"batches[{position}] {flaw}")
     columns = list(zip(*(each.batch.leaves for each in window), strict=True))
     by_rows = [_has_rows(column, rows) for column in columns]
-    if not all(cut or _is_shared(column) for cut, column in zip(by_rows, columns, strict=True)):
-        return None
+    for name, cut, column in zip(first.names, by_rows, columns, strict=True):
+        if not (cut or _is_shared(column)):
+            raise UnmergeableError(
+                f"{name!r} is neither the same in all of them, nor rows that can be padded and "
+                f"stacked (at most {_MOST_ELEMENTS} elements, with no gradient)"
+            )
     leaves: Leaves = list(first.leaves)
     widths = {}
     for k in np.flatnonzero(by_rows).tolist():
@@ -63,10 +68,15 @@ def merged(window: Sequence[WholeBatch], fill: Callable[[str], int]) -> tuple[Ba
     return first.replaced(leaves, BatchLayout(sum(rows), roles)), Merge(widths)
 
 
-def _is_plain(whole: WholeBatch) -> bool:
-    """Positions may mark a packed row's documents, which some models heed only in a lone row."""
-    packed = any("position" in name for name in whole.batch.names)
-    return whole.rows > 0 and not packed and not whole.parsed(0).unreadable and whole.batch.is_flat
+def _flaw(whole: WholeBatch, first: Batch) -> str | None:
+    if whole.batch.paths != first.paths:
+        return "has other arguments than batches[0]"
+    # Some models heed a packed row's documents only in a lone row.
+    if positions := [name for name in whole.batch.names if "position" in name]:
+        return f"has {positions[0]!r}, which may mark the documents of a packed row"
+    if not whole.rows or whole.parsed(0).unreadable:
+        return "has no rows that are known to be samples"
+    return None if whole.batch.is_flat else "has a list of data"
 
 
 def _has_rows(column: Sequence[Any], rows: Sequence[int]) -> bool:

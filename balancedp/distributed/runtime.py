@@ -79,7 +79,8 @@ class RankRuntime:
             args = (Window(crossing(*each) for each in real),)
         elif torch.is_grad_enabled():
             args, kwargs = crossing(args, kwargs)
-        with self.local.calling(module, args, kwargs, scale_loss) as context:
+        why_whole = "a rank does not merge them"
+        with self.local.calling(module, args, kwargs, scale_loss, why_whole=why_whole) as context:
             call = RankCall(context, self.group, many=many)
             result = call.run()
         inverse.value = 1 / (call.row_factor or 1.0)

@@ -1,6 +1,5 @@
 """This module turns the arguments of a call into a `Request`, or refuses them."""
 
-import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from balancedp.batch.merge import merged
+from balancedp.batch.merge import UnmergeableError, merged
 from balancedp.batch.padding import PaddingReader
 from balancedp.batch.roles import BatchParser
 from balancedp.batch.split import Batch, positional_names
@@ -56,8 +55,9 @@ class RequestBuilder:
         kwargs: dict[str, Any],
         scale_loss: ScaleLoss | None = None,
         *,
-        may_merge: bool = False,
+        why_whole: str | None = None,
     ) -> Request:
+        """With `why_whole`, a window's batches are not merged."""
         settings, goal = self._settings, Goal.OUTPUT
         if settings.loss_fn is not None and ("target" in kwargs or scale_loss is not None):
             goal = Goal.LOSS
@@ -89,24 +89,20 @@ class RequestBuilder:
         request = replace(request, window=tuple(window))
         if settings.padding_mask is None or (is_window and not window):
             return request
-        return self._with_paddings(request, settings.padding_mask, may_merge)
+        return self._with_paddings(request, settings.padding_mask, why_whole)
 
-    def _with_paddings(self, request: Request, mask: str, may_merge: bool) -> Request:
+    def _with_paddings(self, request: Request, mask: str, why_whole: str | None) -> Request:
         settings, modules = self._settings, request.snapshot.module.modules()
         if self._padding is None:
             ignored = getattr(settings.loss_fn, "ignore_index", None)
             self._padding = PaddingReader(request.batch.spelled(mask), settings.dim, ignored)
         configs = [vars(each).get("config") for each in islice(modules, _OUTERMOST)]
         has_decoder = any(getattr(each, "is_encoder_decoder", False) for each in configs)
+        if len(request.window) > 1:
+            why_whole = why_whole or _rules_out_merging(request)
+            request = replace(request, why_whole=why_whole)
+            request = request if why_whole else _merged(request, self._padding, _pad_token(configs))
         batches = [each.parsed(settings.dim) for each in request.window] or [request.batch]
-        if may_merge and _allows_merging(request):
-            for batch in batches:
-                self._padding.check(batch)
-            fill = partial(self._padding.fill, pad_token=_pad_token(configs))
-            with contextlib.suppress(torch.OutOfMemoryError):
-                if found := merged(request.window, fill):
-                    request = replace(request, batch=found[0], merge=found[1], window=())
-                    batches = [request.batch]
         paddings = self._padding.read(batches, has_decoder=has_decoder)
         return replace(request, paddings=tuple(paddings))
 
@@ -183,11 +179,29 @@ def _pad_token(configs: list[Any]) -> int:
     return 0
 
 
-def _allows_merging(request: Request) -> bool:
+def _merged(request: Request, padding: PaddingReader, pad_token: int) -> Request:
+    for each in request.window:
+        padding.check(each.parsed(0))
+    try:
+        batch, merge = merged(request.window, partial(padding.fill, pad_token=pad_token))
+    except UnmergeableError as error:
+        return replace(request, why_whole=str(error))
+    except torch.OutOfMemoryError:
+        return replace(request, why_whole="their device has no room for a padded copy")
+    return replace(request, batch=batch, merge=merge, window=())
+
+
+def _rules_out_merging(request: Request) -> str | None:
     """Options that speak of the user's own batches might say something else of a merged one."""
-    settings, window = request.settings, request.window
-    stated = settings.loss_count or settings.reduction != "auto" or settings.batch_dims
-    grouped = any(each.rows % settings.multiple_of for each in window)
-    return len(window) > 1 and not (
-        stated or settings.dim or grouped or request.snapshot.batch_norm
-    )
+    settings = request.settings
+    reasons = {
+        "loss_count is set": settings.loss_count,
+        "reduction is set": settings.reduction != "auto",
+        "batch_dims is set": settings.batch_dims,
+        "dim is set": settings.dim,
+        "multiple_of does not divide one of them": any(
+            each.rows % settings.multiple_of for each in request.window
+        ),
+        "BatchNorm is in training": request.snapshot.batch_norm,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

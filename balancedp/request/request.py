@@ -77,6 +77,7 @@ class Request:
     paddings: tuple[Padding, ...] = ()  # with trim_padding, one for each batch
     whole: WholeBatch | None = None  # `batch`, where this is one pass's view of a window
     merge: Merge | None = None  # where `batch` is made of all of a window's batches
+    why_whole: str | None = None  # why it is not, in spite of trim_padding
 
     @property
     def size(self) -> int:

@@ -42,6 +42,7 @@ from balancedp.runtime.shard import Shard
 from balancedp.runtime.transaction import Transaction
 from balancedp.runtime.workers import blame
 from balancedp.scheduler.budget import room_for_early_gradients
+from balancedp.scheduler.merging import CHANGES_MODULE
 from balancedp.scheduler.schedule import Schedule, Strategy
 from balancedp.scheduler.timing import StepTimer
 from balancedp.scheduler.wire import can_stream, choose_wire
@@ -301,7 +302,7 @@ class ReplicaSet:
                 "number on the module, reach it through self, or return it from forward."
             )
         if seen.slots and self._request.merge is not None:
-            raise UnmergeableError  # what it leaves on the module may show the added padding
+            raise UnmergeableError(CHANGES_MODULE)
         if seen.slots:
             update = StateUpdate(self._call, seen, sizes, with_loss=self._schedule.spec.loss_inside)
             update.apply(self._transaction)

@@ -76,7 +76,7 @@ class RetryLoop:
                 self._phase, self._trimming_error = transaction.phase, None
                 remedy = self._remedy(error, transaction.phase)
                 if remedy is None and self._may_be_merging(error):
-                    raise UnmergeableError from None
+                    raise UnmergeableError(f"as one batch they raise {describe(error)}") from None
                 if remedy is None:
                     self._explain(error)
                     raise
@@ -122,7 +122,7 @@ class RetryLoop:
 
     def _may_be_merging(self, error: Exception) -> bool:
         """If it was not, the whole batches raise it again, and say which of them is at fault."""
-        settled = self._phase is Phase.COMMIT or isinstance(error, Warning)
+        settled = self._phase is Phase.COMMIT or isinstance(error, Warning | UnmergeableError)
         return self._call.request.merge is not None and not settled
 
     def _without_trimming(self, error: str) -> None:

@@ -97,18 +97,19 @@ class Runtime:
         scale_loss: ScaleLoss | None,
     ) -> Any:
         calling = partial(self.calling, module, args, kwargs, scale_loss)
-        with calling(may_merge=self._merging.is_due) as call:
+        with calling(why_whole=self._merging.why_waiting) as call:
             try:
                 result = self._complete(call)
-            except UnmergeableError:
+            except UnmergeableError as error:
+                why = str(error)
                 self.memory.forget_ceilings()  # they may be due to the added padding
             else:
                 self._merging.passed(call.request)
                 return result
-        with calling() as whole:
+        with calling(why_whole=why) as whole:
             result = self._complete(whole)
         call.prober.forget_results()
-        self._merging.failed()
+        self._merging.failed(why)
         return result
 
     def _complete(self, call: CallContext) -> Any:
@@ -136,11 +137,11 @@ class Runtime:
         kwargs: dict[str, Any],
         scale_loss: ScaleLoss | None,
         *,
-        may_merge: bool = False,
+        why_whole: str | None = None,
     ) -> Iterator[CallContext]:
         with self.lock:
             request = self._repeats.with_same_split(
-                self.requests.build(module, args, kwargs, scale_loss, may_merge=may_merge)
+                self.requests.build(module, args, kwargs, scale_loss, why_whole=why_whole)
             )
             cached = self.probes.entry(request)
             self.memory.begin_call()

@@ -16,6 +16,8 @@ from balancedp.scheduler.schedule import Schedule, Strategy, can_fuse
 from balancedp.scheduler.trimming import trimmed_schedule, why_untrimmed
 
 _FORGIVEN = 16  # merged windows, after which earlier failures no longer count
+_NOT_PADDING = "the columns that would make them equally long are not known to be padding"
+CHANGES_MODULE = "forward changes the module, which could keep a trace of the added padding"
 
 
 class MergeBackoff:
@@ -23,12 +25,15 @@ class MergeBackoff:
 
     def __init__(self) -> None:
         self._failures = self._skips = self._merged = 0  # the last is since the latest failure
+        self._why = ""
 
     @property
-    def is_due(self) -> bool:
-        return not self._skips
+    def why_waiting(self) -> str | None:
+        """This is None when another try is due."""
+        return f"in an earlier window, {self._why}" if self._skips else None
 
-    def failed(self) -> None:
+    def failed(self, why: str) -> None:
+        self._why = why
         self._failures = 1 + self._failures * (self._merged < _FORGIVEN)
         self._skips, self._merged = 2 ** (self._failures - 1) - 1, 0
 
@@ -44,19 +49,27 @@ def merged_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
     (padding,), merge = request.paddings, request.merge
     assert merge is not None
     if not merge.only_pads(padding, padding.followers):
-        raise UnmergeableError
+        raise UnmergeableError(_NOT_PADDING)
     probed = prober.current()
-    if not _is_checked_sum(request, probed) or effects.written or effects.written_buffers:
-        raise UnmergeableError
+    if probed.failure is not None:
+        raise UnmergeableError(f"as one batch they raise {probed.failure}")
+    if not _is_checked_sum(request, probed):
+        raise UnmergeableError("a result is not seen to be a mean or a sum of independent samples")
+    if effects.written or effects.written_buffers:
+        raise UnmergeableError(CHANGES_MODULE)
     spec = probed.spec(request.goal)
     rules = prober.trim_rules(padding, spec.loss_inside)
     tested = frozenset(each for each in rules.followers if each[2] in rules.axes)
-    if why_untrimmed(request, rules, spec) or not merge.only_pads(padding, tested):
-        raise UnmergeableError
+    if why := why_untrimmed(request, rules, spec):
+        raise UnmergeableError(why)
+    if not merge.only_pads(padding, tested):
+        raise UnmergeableError(_NOT_PADDING)
     granularity = Granularity(request.settings.multiple_of, probed.smallest or 1)
     schedule = trimmed_schedule(dealer, rules, spec, granularity)
-    if schedule is None or not can_fuse(request, schedule, effects):
-        raise UnmergeableError
+    if schedule is None:
+        raise UnmergeableError("as one batch they do not fit the memory")
+    if not can_fuse(request, schedule, effects):
+        raise UnmergeableError("the pieces of one batch would have to share a backward pass")
     reason = f"the window's batches are merged, and {schedule.reason}"
     return replace(schedule, strategy=Strategy.FUSED, reason=reason)
 

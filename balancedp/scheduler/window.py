@@ -50,7 +50,9 @@ def window_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
     deal = tuple(tuple(pieces[j] for j in own) for own in dealt)
     largest = [max((fits.need(p)[k] for p in own), default=0.0) for k, own in enumerate(deal)]
     schedule = dealer.schedule(deal, spec, budgets, footprint, largest, warnings)
-    return replace(schedule, strategy=Strategy.FUSED, trims=trims, as_stock=True)
+    why = request.why_whole and f"; the window's batches run whole, because {request.why_whole}"
+    reason = schedule.reason + (why or "")
+    return replace(schedule, strategy=Strategy.FUSED, reason=reason, trims=trims, as_stock=True)
 
 
 def _whole_batches(

@@ -105,21 +105,23 @@ def keeps_the_length(self, input_ids, attention_mask, labels):
 
 
 @pytest.mark.parametrize(
-    ("body", "rows", "weight"),
+    ("body", "rows", "weight", "why"),
     [
-        (last_column, 1, by_rows),
-        (unmasked, 1, by_tokens),
-        (contrastive, 3, by_rows),
-        (gathers, 1, by_tokens),
-        (one_row_only, 1, by_tokens),
-        (keeps_the_length, 1, by_tokens),
+        (last_column, 1, by_rows, "the module depends on its padding"),
+        (unmasked, 1, by_tokens, "the module depends on its padding"),
+        (contrastive, 3, by_rows, "independent samples"),
+        (gathers, 1, by_tokens, "as one batch they raise IndexError: -100"),
+        (one_row_only, 1, by_tokens, "as one batch they raise NotImplementedError: no batches"),
+        (keeps_the_length, 1, by_tokens, "forward changes the module"),
     ],
 )
-def test_what_merging_would_change_runs_whole(sim, body, rows, weight):
+def test_what_merging_would_change_runs_whole(sim, body, rows, weight, why):
     net, twin, _ = build(body)
     model = sim.wrap(net, trim_padding=True)
     for _ in range(3):
         assert not check(model, twin, samples(rows=rows), weight)
+        assert why in model.report() and "Unmergeable" not in model.report()
+    assert "run whole, because in an earlier window" in model.report()
 
 
 def test_labels_of_another_name_gain_no_terms(sim):
@@ -136,30 +138,34 @@ def test_labels_of_another_name_gain_no_terms(sim):
 
 
 @pytest.mark.parametrize(
-    "extra",
+    ("extra", "why"),
     [
-        lambda k, ids: {"position_ids": torch.arange(ids.shape[1])[None] % 4},
-        lambda k, ids: {"scale": float(k)},
-        lambda k, ids: {"tasks": ["summary"]},
-        lambda k, ids: {"offsets": torch.tensor([0, 3, ids.shape[1]])},
-        lambda k, ids: {"other": torch.ones(1, 40 if k else 3)},
+        (lambda k, ids: {"position_ids": torch.arange(ids.shape[1])[None] % 4}, "'position_ids'"),
+        (lambda k, ids: {"scale": float(k)}, "'scale' is neither the same"),
+        (lambda k, ids: {"scale": 1.0} if k == 2 else {}, "batches[2] has other arguments"),
+        (lambda k, ids: {"tasks": ["summary"]}, "a list of data"),
+        (lambda k, ids: {"offsets": torch.tensor([0, 3, ids.shape[1]])}, "has no rows"),
+        (lambda k, ids: {"other": torch.ones(1, 40 if k else 3)}, "not known to be padding"),
     ],
-    ids=["packed", "option", "list", "no rows", "another length"],
+    ids=["packed", "option", "keyword", "list", "no rows", "another length"],
 )
-def test_batches_that_differ_otherwise_run_whole(sim, extra):
+def test_batches_that_differ_otherwise_run_whole(sim, extra, why):
     net, twin, _ = build(
         lambda self, input_ids, attention_mask, labels, **_: tagger(
             self, input_ids, attention_mask, labels
         )
     )
     batches = [batch | extra(k, batch["input_ids"]) for k, batch in enumerate(samples())]
-    assert not check(sim.wrap(net, trim_padding=True), twin, batches)
+    model = sim.wrap(net, trim_padding=True)
+    assert not check(model, twin, batches)
+    assert why in model.report()
 
 
 def test_a_count_of_the_users_own_batches_is_kept(sim):
     net, twin, _ = build()
     model = sim.wrap(net, trim_padding=True, loss_count=lambda input_ids, **_: input_ids.numel())
     assert not check(model, twin, samples())
+    assert "run whole, because loss_count is set" in model.report()
 
 
 @pytest.mark.parametrize("heeded", [True, False])
