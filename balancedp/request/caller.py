@@ -40,6 +40,9 @@ class CallerState:
     def autocast(self, *, enabled: bool = True) -> Iterator[None]:
         wanted = dict(self.precision) if enabled else {}
         with contextlib.ExitStack() as stack:
+            # An autocast in forward fills the cache, and does not empty it inside the caller's.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
             for kind in self._kinds:
                 if kind in wanted or torch.is_autocast_enabled(kind):
                     # The cache is shared by all threads, and keyed by addresses that get reused.

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from reference import Around, rand, same_gradients
 
+from balancedp.hardware.memory import allocated_memory
+
 from .checks import snapshot, unchanged
 
 IN_PIECES = {"device_ids": (0,), "shares": None, "max_micro_batch": 2, "loss_fn": F.mse_loss}
@@ -77,3 +79,14 @@ def test_ctrl_c_ends_the_step_after_that_piece_and_loses_nothing(sim, piece):
     model.forward_backward(x, target=y)
     F.mse_loss(twin(x), y).backward()
     same_gradients(model.module.net, twin)
+
+
+def test_casts_of_an_autocast_in_forward_do_not_outlive_their_pass(sim):
+    net = Around(torch.autocast("sim", torch.bfloat16)(lambda self, x: self.net(x).float()))
+    model, allocated = sim.wrap(net.float(), **IN_PIECES), []
+    x, y = rand(6, 6).float(), rand(6, 5).float()
+    with torch.autocast("sim", torch.bfloat16):
+        for _ in range(7):
+            model.forward_backward(x, target=y)
+            allocated.append(allocated_memory(torch.device("sim:0")))
+    assert allocated[4] == allocated[6] == allocated_memory(torch.device("sim:0"))
