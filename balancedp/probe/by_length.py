@@ -72,12 +72,12 @@ class LengthProber(Prober):
     def trim_rules(self, padding: Padding, loss_inside: bool) -> TrimRules:
         """This probes the batch without its padding, if a probe is due."""
         known = self._trims.get(loss_inside) or self._known.trims.get(loss_inside, TrimRules())
-        if loss_inside in self._trims and known.offered == padding.followers and known.axes:
-            return known
-        if known.wanted(padding) and not self._request.snapshot.batch_norm:
+        # One of a window's batches serves for the others, at its lengths.
+        again = known.due and loss_inside not in self._trims
+        if (wanted := known.wanted(padding, again=again)) and not self._request.snapshot.batch_norm:
             least = -(-(self.result.smallest or 2) // self._unit)
             probe = PaddingProbe(self._request, padding, least, loss_inside=loss_inside)
-            seen = self._first_that_fits([partial(probe.look, known)])
+            seen = self._first_that_fits([partial(probe.look, known, wanted)])
             if isinstance(seen, TrimRules):
                 known = seen
             elif not is_out_of_memory(seen):  # the real pass will say more

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from balancedp.hardware.memory import is_out_of_memory
 from balancedp.probe.sandbox import Sandbox, unless_zero
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.replica import Replica
-from balancedp.request.request import Request
+from balancedp.request.request import Goal, Request
 
 _HALF_TOLERANCE = 2e-2
 _COMPARED_PARAMS, _COMPARED_ELEMENTS = 2, 1 << 16  # of each
@@ -71,11 +71,17 @@ class DryRun:
         return replica
 
     def forward(
-        self, starts: Sequence[int], moments: HeldMoments, *, disturbed: bool = False
+        self,
+        starts: Sequence[int],
+        moments: HeldMoments,
+        *,
+        disturbed: bool = False,
+        on_output: Callable[[Any], object] | None = None,
     ) -> DryRunOutput:
         """The pass covers one unit of samples from each of `starts`.
 
         A `disturbed` one has other random numbers, and inputs that differ by a little rounding.
+        `on_output` gets all that the module returns, where the trial may have only its loss.
         """
         request, tracer, replica = self.request, DataflowTracer(), self.replica()
         leaves = self._inputs([(start, self.unit) for start in starts], tracer)
@@ -84,13 +90,30 @@ class DryRun:
             if disturbed:
                 random.random(), np.random.rand(), torch.rand(1), torch.rand(1, device=self.device)
                 leaves = map_tensors(leaves, _nudged)
-            output, target = request.forward(replica.module, map_tensors(leaves, Tensor.clone))
+            output, target = self._call(replica, leaves, on_output)
         count, gradient = (
             partial(request.user_count, leaves),
             partial(self._gradient, leaves, moments),
         )
         trial = Trial(len(starts) * self.unit, output, tracer, count, gradient)
         return DryRunOutput(trial, target, replica)
+
+    def influence(self, starts: Sequence[int], paths: Sequence[Path]) -> dict[Path, Tensor]:
+        """This is the size of each element of those outputs, times the loss's gradient by it."""
+        replica, returned = self.replica(), list[Any]()
+        leaves = self._inputs([(start, self.unit) for start in starts], DataflowTracer())
+        with self.modes(contextlib.nullcontext(), HeldMoments(), grad=True):
+            result, target = self._call(replica, leaves, returned.append)
+            if self.request.goal is Goal.LOSS:
+                result = replica.loss_fn(result, *target)
+            losses = [t for t in tensors_in(result, result=True) if t.requires_grad and not t.dim()]
+            found = dict(walk(returned.pop(), result=True))
+            outputs = {path: found[path] for path in paths if found[path].requires_grad}
+            grads = self._gradients(losses, list(outputs.values()))
+        return {
+            path: (output.detach() * grad.to_dense()).abs().nan_to_num_(0, 0, 0)
+            for (path, output), grad in zip(outputs.items(), grads, strict=False)
+        }
 
     def targets(self, spans: Sequence[Span]) -> tuple[Trial, list[Any]]:
         """This returns what loss_fn needs of these samples, without running the module."""
@@ -132,6 +155,17 @@ class DryRun:
             return _HALF_TOLERANCE
         return single if self.epsilon > torch.finfo(torch.float64).eps else 1e-9
 
+    def _call(
+        self, replica: Replica, leaves: Leaves, on_output: Callable[[Any], object] | None = None
+    ) -> tuple[Any, list[Any]]:
+        def module(*args: Any, **kwargs: Any) -> Any:
+            output = replica.module(*args, **kwargs)
+            if on_output is not None:
+                on_output(output)
+            return output
+
+        return self.request.forward(module, map_tensors(leaves, Tensor.clone))
+
     def _inputs(
         self, spans: Sequence[Span], tracer: DataflowTracer, only: str | None = None
     ) -> Leaves:
@@ -151,19 +185,25 @@ class DryRun:
         """
         replica = self.replica()
         with self.modes(contextlib.nullcontext(), moments, grad=True):
-            output, _ = self.request.forward(replica.module, map_tensors(leaves, Tensor.clone))
+            output, _ = self._call(replica, leaves)
             scalar = dict(walk(output, result=True))[path]
             used = set(map(id, leaves_behind([scalar])))
             last = [param for param in replica.params if id(param) in used][-_COMPARED_PARAMS:]
-            try:
-                with self.request.caller.autocast(enabled=False):
-                    grads = torch.autograd.grad(scalar.sum(), last, materialize_grads=True)
-            except (RuntimeError, ValueError) as error:
-                if is_out_of_memory(error):
-                    raise
-                return None
+            grads = self._gradients([scalar.sum()], last)
+        if not grads:
+            return None
         flats = [grad.to_dense().flatten() for grad in grads]
         return torch.cat([flat[:: len(flat) // _COMPARED_ELEMENTS | 1].cpu() for flat in flats])
+
+    def _gradients(self, scalars: list[Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
+        """The result is empty where autograd will not give them."""
+        try:
+            with self.request.caller.autocast(enabled=False):
+                return torch.autograd.grad(scalars, inputs, materialize_grads=True)
+        except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            return ()
 
 
 def _nudged(tensor: Tensor) -> Tensor:

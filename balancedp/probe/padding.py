@@ -3,40 +3,57 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from balancedp.batch.padding import Follower, Padding
-from balancedp.batch.restore import region
-from balancedp.batch.rules import output_name
-from balancedp.batch.scalars import Trial
-from balancedp.batch.tree import Path, tensors_in, transform, walk
-from balancedp.batchnorm.interception import HeldMoments
-from balancedp.hardware.memory import is_out_of_memory
+from balancedp.batch.tree import Path
+from balancedp.planning.lengths import rounded_up
 from balancedp.probe.dry_run import DryRun
-from balancedp.probe.outputs import describe
-from balancedp.probe.rows import MARGIN, difference
 from balancedp.probe.side_effects import SideEffects
-from balancedp.request.request import Goal, Request
+from balancedp.probe.trimmed import BlankError, DependsError, compare
+from balancedp.request.request import Request
 
 _TRIES = 4  # of the shortest samples, for some whose loss shows anything
+_ENOUGH = 3  # tokens; with fewer, a causal loss reads only a token that attends to itself
+
+
+@dataclass(frozen=True)
+class _Ranges:
+    """These are ranges of lengths on each axis. Two that overlap become one."""
+
+    ranges: frozenset[tuple[int, int, int]] = frozenset()  # an axis, the shortest and the longest
+
+    def start(self, axis: int, length: int) -> int | None:
+        """This is where the range with `length` starts, if there is one."""
+        return next((a for k, a, b in self.ranges if k == axis and a <= length <= b), None)
+
+    def adding(self, starts: dict[int, int], ends: Sequence[int]) -> "_Ranges":
+        ranges = self.ranges
+        for axis, start in starts.items():
+            new = axis, start, ends[axis]
+            near = {(k, a, b) for k, a, b in ranges if k == axis and a <= ends[k] and start <= b}
+            _, firsts, lasts = zip(new, *near, strict=True)
+            ranges = ranges - near | {(axis, min(firsts), max(lasts))}
+        return _Ranges(ranges)
 
 
 @dataclass(frozen=True)
 class TrimRules:
-    """These rules are what probes have shown of trimming one kind of call."""
+    """These rules are what probes have shown of trimming one kind of call.
+
+    A module may switch at some length, as LongRoPE does. So a probe vouches only for the lengths
+    between the two that it has compared.
+    """
 
     offered: frozenset[Follower] = frozenset()  # the dimensions that were as long as their axis
     followers: frozenset[Follower] = frozenset()  # those of them that are trimmed
-    axes: frozenset[int] = frozenset()  # that a probe has trimmed
+    compared: _Ranges = _Ranges()  # from the columns that a probe kept to those that it had
+    seen: _Ranges = _Ranges()  # from a probed batch's `_shortest_rows` to its full lengths
     outputs: dict[Path, dict[int, int]] = field(default_factory=dict)  # each dimension's axis
     nonzero: frozenset[Path] = frozenset()  # the outputs that have had values in their padding
     refusal: str | None = None  # why nothing may be trimmed
-    longest: int = 0  # the most columns, of all axes, that a probe has had
     calls: int = 0
     failures: int = 0  # calls that had to run again with their padding
 
@@ -45,20 +62,28 @@ class TrimRules:
         """This is true in calls 1, 2, 4, 8 and so on, whose checks may make the host wait."""
         return not (self.calls + 1) & self.calls
 
-    def wanted(self, padding: Padding) -> set[int]:
-        """These axes have padding to cut off, and are due for a probe."""
+    def axes(self, padding: Padding) -> dict[int, int]:
+        """Each axis of this batch that may be trimmed has the fewest columns to keep."""
+        starts = {k: self.compared.start(k, full) for k, full in enumerate(padding.full)}
+        return {k: start for k, start in starts.items() if start is not None}
+
+    def wanted(self, padding: Padding, *, again: bool) -> set[int]:
+        """These axes have padding to cut off, at lengths that are new or to be probed `again`."""
         short = {k for k, full in enumerate(padding.full) if padding.lengths[k].min() < full}
-        known = self.offered == padding.followers and sum(padding.full) <= self.longest
-        known &= not self.due
-        return set() if self.refusal else short - (self.axes if known else set())
+        if self.refusal or again or self.offered != padding.followers:
+            return set() if self.refusal else short
+        rows = _shortest_rows(padding).items()
+        new = {k for k, row in rows if (self.seen.start(k, padding.full[k]) or row + 1) > row}
+        return new | short.difference(self.axes(padding))
 
 
-class _DependsError(Exception):
-    """The results change with the padding, or cannot be given their padding back."""
-
-
-class _BlankError(Exception):
-    """The samples' loss is 0 or NaN, which no padding would change."""
+def _shortest_rows(padding: Padding) -> dict[int, int]:
+    """Each axis has the columns that its shortest padded row with enough tokens would keep."""
+    found = {}
+    for k, (own, full) in enumerate(zip(padding.lengths, padding.full, strict=True)):
+        if (shortest := own.min(where=own >= _ENOUGH, initial=full)) < full:
+            found[k] = min(int(rounded_up(shortest)), full)
+    return found
 
 
 class PaddingProbe:
@@ -71,15 +96,24 @@ class PaddingProbe:
         self._request, self._padding = request, padding
         self._least, self._loss_inside = least, loss_inside
 
-    def look(self, known: TrimRules, device: torch.device, effects: SideEffects) -> TrimRules:
-        padding, wanted = self._padding, known.wanted(self._padding)
+    def look(
+        self, known: TrimRules, wanted: set[int], device: torch.device, effects: SideEffects
+    ) -> TrimRules:
+        padding = self._padding
         if known.offered != padding.followers:
             known = TrimRules(padding.followers, calls=known.calls)
-        for skipped in range(_TRIES):
-            with contextlib.suppress(_BlankError):
-                known = self._look(known, *self._shortest(wanted, skipped), device, effects)
-                return replace(known, longest=max(known.longest, sum(padding.full)))
-        return known
+        rows, tried = _shortest_rows(padding), list[list[int]]()
+        # The first look may leave an axis long for another's sake, or have too few tokens.
+        for axes, tokens in [(wanted, 0), *(({k}, _ENOUGH) for k in rows if k in wanted)]:
+            done = tokens and any(tokens <= own[k] <= rows[k] for own in tried for k in axes)
+            for skipped in range(0 if done or known.refusal else _TRIES):
+                starts, kept = self._shortest(axes, tokens, skipped)
+                with contextlib.suppress(BlankError):
+                    if kept not in tried:
+                        known = self._look(known, starts, kept, device, effects)
+                    tried.append(kept)
+                    break
+        return replace(known, seen=known.seen.adding(rows, padding.full)) if tried else known
 
     def _look(
         self,
@@ -90,25 +124,29 @@ class PaddingProbe:
         effects: SideEffects,
     ) -> TrimRules:
         padding = self._padding
-        axes = {k for k, full in enumerate(padding.full) if kept[k] < full}
+        axes = {k: kept[k] for k, full in enumerate(padding.full) if kept[k] < full}
         if not axes:
             return known
         refusal = None
         for followers in dict.fromkeys([known.followers or known.offered, padding.certain]):
             try:
                 outputs, nonzero = self._compare(starts, kept, followers, device, effects)
-            except _DependsError as error:
+            except DependsError as error:
                 refusal = refusal or str(error)
                 continue
             if followers != known.followers:
-                known = replace(known, axes=frozenset(), outputs={})
+                known = replace(known, compared=_Ranges(), outputs={})
             merged = {p: known.outputs.get(p, {}) | dims for p, dims in outputs.items()}
             outputs, known = known.outputs | merged, replace(known, nonzero=known.nonzero | nonzero)
-            return replace(known, followers=followers, axes=known.axes | axes, outputs=outputs)
+            compared = known.compared.adding(axes, padding.full)
+            return replace(known, followers=followers, compared=compared, outputs=outputs)
         return replace(known, refusal=refusal)
 
-    def _shortest(self, wanted: set[int], skipped: int) -> tuple[list[int], list[int]]:
-        """The results are the units' starts, and the length of each axis for them."""
+    def _shortest(self, wanted: set[int], tokens: int, skipped: int) -> tuple[list[int], list[int]]:
+        """The results are the units' starts, and the length of each axis for them.
+
+        Units with fewer than `tokens` come last.
+        """
         request, padding = self._request, self._padding
         size, lengths = request.batch.size, padding.lengths
         if not request.batch.divisible:
@@ -116,7 +154,7 @@ class PaddingProbe:
         else:
             unit = min(request.settings.multiple_of, size)
             units = lengths[:, : size // unit * unit].reshape(len(lengths), -1, unit).max(2)
-            parts = units / np.maximum(padding.full, 1)[:, None]
+            parts = units / np.maximum(padding.full, 1)[:, None] + (units < tokens)
             order = np.argsort(parts[sorted(wanted)].max(0), kind="stable")
             chosen = np.roll(order, -skipped)[: self._least]
             starts, kept = (chosen * unit).tolist(), units[:, chosen].max(1)
@@ -143,102 +181,4 @@ class PaddingProbe:
         )
         dropped = [full - own for full, own in zip(self._padding.full, kept, strict=True)]
         with contextlib.closing(long), contextlib.closing(short):
-            try:
-                whole = _run(long, starts, self._loss_inside)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                long.precise = short.precise = False
-                whole = _run(long, starts, self._loss_inside)
-            if _is_blank(whole[0]):
-                raise _BlankError
-            try:
-                part = _run(short, starts, self._loss_inside)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                raise _DependsError(f"it fails without it ({describe(error)})") from None
-            tolerance = long.tolerance(1e-4)
-            axes = _axes(whole[0], part[0], dropped, tolerance)
-            _compare_closely(whole[2], part[2], tolerance, grad=request.caller.grad)
-            if request.goal is Goal.LOSS and not self._loss_inside:
-                shapes = dict(walk(whole[0], result=True))
-                padded = transform(part[0], lambda p, leaf: _padded(leaf, shapes[p]), result=True)
-                losses = [_loss(long, each, whole[1]) for each in (whole[0], padded)]
-                _axes(losses[0], losses[1], dropped, tolerance)
-            return axes, _nonzero_in_padding(whole[0], part[0], axes)
-
-
-def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> tuple[Any, list[Any], Trial]:
-    """The results are what a piece would give, its target, and the module's own pass."""
-    run = dry_run.forward(starts, HeldMoments())
-    value = run.trial.value
-    value = _loss(dry_run, value, run.target, run.replica.loss_fn) if with_loss else value
-    return value, run.target, run.trial
-
-
-def _nonzero_in_padding(whole: Any, part: Any, axes: dict[Path, dict[int, int]]) -> set[Path]:
-    long, short = (dict(walk(each, result=True)) for each in (whole, part))
-    return {
-        path
-        for path, dims in axes.items()
-        if dims
-        and long[path].count_nonzero() > region(long[path], short[path].shape).count_nonzero()
-    }
-
-
-def _is_blank(result: Any) -> bool:
-    tensors = tensors_in(result, result=True)
-    return bool(tensors) and not any(t.dim() or t.nan_to_num(0, 0, 0).any() for t in tensors)
-
-
-def _compare_closely(whole: Trial, part: Trial, tolerance: float, *, grad: bool) -> None:
-    """A loss hides much. Its gradient shows more, and so do pooled outputs."""
-    others = dict(walk(part.value, result=True))
-    for path, long in walk(whole.value, result=True):
-        short = others.get(path)
-        if not (isinstance(long, Tensor) and isinstance(short, Tensor)) or not (long.dim() or grad):
-            continue
-        pair = (long, short) if long.dim() else (whole.gradient(path), part.gradient(path))
-        if difference(*pair) > MARGIN * tolerance:
-            raise _DependsError(f"{output_name(path)} changes with it")
-
-
-def _loss(dry_run: DryRun, value: Any, target: list[Any], loss_fn: Any = None) -> Any:
-    loss_fn = loss_fn or dry_run.replica().loss_fn
-    with dry_run.modes(contextlib.nullcontext(), None, grad=not dry_run.precise):
-        return loss_fn(value, *target)
-
-
-def _padded(leaf: Any, like: Any) -> Any:
-    if not isinstance(leaf, Tensor) or leaf.shape == like.shape:
-        return leaf
-    return F.pad(
-        leaf, [n for a, b in zip(leaf.shape, like.shape, strict=True) for n in (b - a, 0)][::-1]
-    )
-
-
-def _axes(
-    whole: Any, part: Any, dropped: Sequence[int], tolerance: float
-) -> dict[Path, dict[int, int]]:
-    """The result has the axis of each dimension that has lost columns."""
-    before, after = (dict(walk(each, result=True)) for each in (whole, part))
-    if before.keys() != after.keys():
-        raise _DependsError("its outputs have another structure without it")
-    found = {}
-    for path, long in before.items():
-        short, name = after[path], output_name(path)
-        if not isinstance(long, Tensor):
-            if isinstance(long, int | float) and long != short and long == long:
-                raise _DependsError(f"{name} changes with it")
-            continue
-        same_rank = isinstance(short, Tensor) and short.dim() == long.dim()
-        lost = {d: n - short.shape[d] for d, n in enumerate(long.shape)} if same_rank else {}
-        if not same_rank or not {0, *dropped}.issuperset(lost.values()):
-            raise _DependsError(f"{name} cannot be padded back to its shape {tuple(long.shape)}")
-        found[path] = {d: dropped.index(n) for d, n in lost.items() if n}
-        pair = [t.detach() for t in (short, region(long, short.shape))]
-        error = difference(*(t if t.is_floating_point() else t.float() for t in pair))
-        if error > tolerance * (MARGIN if long.dim() else 1):
-            raise _DependsError(f"{name} changes with it")
-    return found
+            return compare(long, short, starts, dropped, loss_inside=self._loss_inside)

@@ -65,7 +65,7 @@ def _whole_batches(
             rules = dealer.prober.for_batch(j).trim_rules(request.paddings[j], spec.loss_inside)
             if why := why_untrimmed(request, replace(rules, outputs={}), spec):
                 warnings = untrimmed(why)  # type: ignore[assignment]
-            elif rules.axes:
+            elif rules.axes(request.paddings[j]):
                 trims[j] = rules
                 piece = _trimmed(piece, kept_lengths(request.paddings[j], rules), dealer)
         pieces.append(piece)

@@ -1,5 +1,8 @@
 """trim_padding computes less, and gives what the padded batch would."""
 
+import warnings
+from contextlib import nullcontext
+
 import pytest
 import simgpu
 import torch
@@ -270,6 +273,109 @@ def test_the_shortest_sample_cannot_hide_a_dependence(sim, hidden_by):
         batch["labels"][0, hidden_by == "no last label" :] = -100
     with pytest.warns(UserWarning, match="depends on its padding"):
         check(sim.wrap(net, trim_padding=True), twin, "forward_backward", batch)
+
+
+def of_lengths(*lengths):
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    ids = torch.randint(11, mask.shape)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+
+
+def switches_at_32(self, input_ids, attention_mask, labels):
+    """Like a rotary embedding, it leaves the first position alone. The last has no label."""
+    places = torch.arange(input_ids.shape[1], device=input_ids.device)[:, None]
+    logits = tagger(self, input_ids, attention_mask) * (1 + places * (len(places) > 32) / 8)
+    return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+
+
+LONG, SHORT, MIXED = (60, 50, 40, 58), (30, 4, 9, 12), (60, 4, 9, 12, 5, 7, 11, 14)
+
+
+@pytest.mark.parametrize(
+    "history",
+    [[LONG] * 4, [LONG, SHORT] * 2, [SHORT, LONG] * 2, [(60, 2, 2, 50)] * 4, []],
+    ids=["long", "long and short", "short and long", "two tokens", "none"],
+)
+@pytest.mark.parametrize("last", [MIXED, (60, 2, 2, 9, 10, 12, 11, 14)])
+def test_a_module_that_switches_at_some_length(sim, history, last):
+    net, twin, _ = build(switches_at_32)
+    model = sim.wrap(net, trim_padding=True)
+    for lengths in history:
+        check(model, twin, "forward_backward", of_lengths(*lengths * 4))
+    with pytest.warns(UserWarning, match="depends on its padding"):
+        check(model, twin, "forward_backward", of_lengths(*last * 4))
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.integers(2, 60), min_size=2, max_size=4), min_size=5, max_size=7))
+def test_no_order_of_lengths_hides_a_switch(history):
+    net, twin, _ = build(switches_at_32)
+    model = BalancedDataParallel(net, ["cpu"], trim_padding=True, max_micro_batch=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "trim_padding trims nothing")
+        for lengths in history:
+            check(model, twin, "forward_backward", of_lengths(*lengths))
+
+
+def test_a_later_batch_of_a_window_is_probed_at_its_own_lengths(sim):
+    net, twin, _ = build(switches_at_32)
+    batches = [of_lengths(*lengths) for lengths in (SHORT, MIXED)]
+    batches[1] = {name: rows[1:] for name, rows in batches[1].items()}
+    with pytest.warns(UserWarning, match="depends on its padding"):
+        sim.wrap(net, trim_padding=True, reduction="sum").forward_backward_many(batches)
+    sum(twin(**batch) for batch in batches).backward()
+    same_gradients(net, twin)
+
+
+def test_lengths_that_have_been_probed_are_not_probed_again(sim):
+    def body(self, **batch):
+        calls.append(tuple(batch["input_ids"].shape))
+        return tagger(self, **batch)
+
+    (net, _, passes), calls = build(body), []
+    model = sim.wrap(net, trim_padding=True)
+    for lengths in (LONG, SHORT) * 3 + (MIXED,) * 2:
+        model.forward_backward(**of_lengths(*lengths))
+    calls.clear(), passes.clear()
+    for lengths in (LONG, SHORT, MIXED, (55, 3, 2), (25, 10)):
+        model.forward_backward(**of_lengths(*lengths))
+    assert sorted(calls) == sorted(each[1:] for each in passes)
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_rope_scaling_is_noticed_even_in_half_precision(sim, kind):
+    transformers = library("transformers")
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [1.0, 1.1, 2.0, 4.0]}
+        rope |= {"original_max_position_embeddings": 32}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 64 if kind == "longrope" else 32}
+    config = transformers.LlamaConfig(vocab_size=11, use_cache=False, rope_parameters=rope, **sizes)
+    net = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with pytest.warns(UserWarning, match="the buffer 'model.rotary_emb.inv_freq' changes"):
+        sim.wrap(net, trim_padding=True).forward_backward(**of_lengths(*MIXED))
+
+
+@both_routes
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("in_module", [False, True])
+def test_a_term_too_small_to_show_in_the_loss(sim, route, masked, in_module):
+    def loss_fn(logits, labels):
+        z = logits.logsumexp(2).square()
+        z = z[labels >= 0] if masked else z
+        return F.cross_entropy(logits.mT, labels) + 1e-6 * z.mean()
+
+    def body(self, input_ids, attention_mask, labels=None):
+        logits = tagger(self, input_ids, attention_mask)
+        return logits if labels is None else {"loss": loss_fn(logits, labels), "logits": logits}
+
+    (net, _, passes), batch = build(body), padded()
+    model = sim.wrap(net.float(), trim_padding=True, loss_fn=None if in_module else loss_fn)
+    batch["labels" if in_module else "target"] = batch.pop("labels")
+    with nullcontext() if masked else pytest.warns(UserWarning, match="loss reads the padding"):
+        (model if route == "call" else model.forward_backward)(**batch)
+    assert (passes.tokens() < 24 * LONGEST) == masked
 
 
 def test_a_loss_may_read_padding_that_the_module_sets_to_zero(sim):
