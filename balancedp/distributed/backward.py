@@ -191,7 +191,9 @@ class BackwardMonitor:
         """The zero is None where that will do, so a parameter no rank uses gets no gradient."""
         if id(tensor) in self._sparse:
             rows = torch.empty(1, 0, dtype=torch.long, device=tensor.device)
-            return torch.sparse_coo_tensor(rows, tensor[:0], tensor.shape, check_invariants=False)
+            return torch.sparse_coo_tensor(
+                rows, tensor[:0], tensor.shape, device=tensor.device, check_invariants=False
+            )
         needed = has_grad_hook(tensor) or id(tensor) not in self._nodes
         return torch.zeros_like(tensor) if needed else None
 

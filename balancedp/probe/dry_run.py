@@ -88,7 +88,8 @@ class DryRun:
         tracer.mark(replica.params, PARAMS)
         with self.modes(tracer, moments, grad=not self.precise):
             if disturbed:
-                random.random(), np.random.rand(), torch.rand(1), torch.rand(1, device=self.device)
+                random.random(), np.random.rand()
+                torch.rand(1, device="cpu"), torch.rand(1, device=self.device)
                 leaves = map_tensors(leaves, _nudged)
             output, target = self._call(replica, leaves, on_output)
         count, gradient = (

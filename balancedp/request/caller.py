@@ -16,6 +16,7 @@ class CallerState:
         devices = {*devices, CPU}
         self.grad = torch.is_grad_enabled()
         self.inference = torch.is_inference_mode_enabled()
+        self._default_device = torch.get_default_device()
         self.streams = Streams(devices)
         self._kinds = sorted({device.type for device in devices})
         self.precision = tuple(
@@ -29,12 +30,17 @@ class CallerState:
         """This applies all of the state but autocast, which must not cover a backward pass."""
         with (
             self.streams.entered(device),
+            self.default_device(device),
             torch.inference_mode(self.inference),
             torch.set_grad_enabled(self.grad),
             # A worker's backward then runs on the worker, beside the others'.
             torch.autograd.set_multithreading_enabled(False),
         ):
             yield
+
+    def default_device(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """The caller's default holds for work on that device. Elsewhere it would be wrong."""
+        return device if device == self._default_device != CPU else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def autocast(self, *, enabled: bool = True) -> Iterator[None]:

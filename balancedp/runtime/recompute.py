@@ -171,6 +171,7 @@ class _Recompute(torch.autograd.Function):
             with (
                 _HOST_GENERATORS if replay.alone else contextlib.nullcontext(),
                 replay.request.caller.streams.entered(device),
+                replay.request.caller.default_device(device),
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 return None, None, None, *replay.gradients(ctx.saved_tensors, grads)

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import Around, rand, same_gradients
+from reference import Around, both_routes, rand, same_gradients
 
 from balancedp.hardware.memory import allocated_memory
 
@@ -90,3 +90,18 @@ def test_casts_of_an_autocast_in_forward_do_not_outlive_their_pass(sim):
             model.forward_backward(x, target=y)
             allocated.append(allocated_memory(torch.device("sim:0")))
     assert allocated[4] == allocated[6] == allocated_memory(torch.device("sim:0"))
+
+
+@both_routes
+def test_the_default_device_also_holds_in_probes_and_on_its_worker(sim, route):
+    net = Around(lambda self, x: self.net(x) + torch.ones(5, dtype=x.dtype))
+    twin, model = copy.deepcopy(net), sim.wrap(net, **IN_PIECES)
+    x, y = rand(6, 6), rand(6, 5)
+    with torch.device("sim:0"):
+        if route == "call":
+            model(x, target=y).backward()
+        else:
+            model.forward_backward(x, target=y)
+    F.mse_loss(twin(x), y).backward()
+    assert model.plan.micro_batches == ((2, 2, 2),)
+    same_gradients(net, twin)
