@@ -54,7 +54,7 @@ def merged(window: Sequence[WholeBatch], fill: Callable[[str], int]) -> tuple[Ba
     for name, cut, column in zip(first.names, by_rows, columns, strict=True):
         if not (cut or _is_shared(column)):
             raise UnmergeableError(
-                f"{name!r} is neither the same in all of them, nor rows that can be padded and "
+                f"{name!r} is neither one object in all of them, nor rows that can be padded and "
                 f"stacked (at most {_MOST_ELEMENTS} elements, with no gradient)"
             )
     leaves: Leaves = list(first.leaves)
@@ -70,7 +70,7 @@ def merged(window: Sequence[WholeBatch], fill: Callable[[str], int]) -> tuple[Ba
 
 def _flaw(whole: WholeBatch, first: Batch) -> str | None:
     if whole.batch.paths != first.paths:
-        return "has other arguments than batches[0]"
+        return "has other arguments than batches[0], or has them in another order"
     # Some models heed a packed row's documents only in a lone row.
     if positions := [name for name in whole.batch.names if "position" in name]:
         return f"has {positions[0]!r}, which may mark the documents of a packed row"

@@ -54,6 +54,17 @@ class Padding:
             trimmed[positions[name]] = trimmed[positions[name]].narrow(dim, 0, kept[axis])
         return trimmed
 
+    def resize(
+        self, batch: Batch, leaves: Leaves, lengths: Sequence[int], followers: frozenset[Follower]
+    ) -> Leaves:
+        """This is `trim`, but an axis may also grow, by repeating its last column."""
+        resized = list(leaves)
+        for name, dim, axis in followers:
+            tensor = resized[k := batch.names.index(name)]
+            columns = torch.arange(lengths[axis], device=tensor.device)
+            resized[k] = tensor.index_select(dim, columns.clamp_(max=self.full[axis] - 1))
+        return resized
+
 
 class PaddingReader:
     """A reader remembers the dimensions that have had another length than their axis."""

@@ -82,6 +82,9 @@ class LengthProber(Prober):
                 known = seen
             elif not is_out_of_memory(seen):  # the real pass will say more
                 return TrimRules()
+            elif known.offered == padding.followers and known.wanted(padding, again=False):
+                self._trims[loss_inside] = known
+                return known.assuming(padding)
         self._trims[loss_inside] = known
         return known if known.refusal or known.offered == padding.followers else TrimRules()
 

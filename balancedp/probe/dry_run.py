@@ -43,8 +43,15 @@ class DryRun:
     It takes samples in units. A unit is `multiple_of` samples, or the whole of a smaller batch.
     """
 
-    def __init__(self, request: Request, device: torch.device, effects: SideEffects) -> None:
-        self.request, self.device = request, device
+    def __init__(
+        self,
+        request: Request,
+        device: torch.device,
+        effects: SideEffects,
+        prepare: Callable[[Leaves], Leaves] = list,
+    ) -> None:
+        """`prepare` changes the samples of each pass."""
+        self.request, self.device, self._prepare = request, device, prepare
         self.unit = min(request.settings.multiple_of, request.batch.size)
         self.precise = True  # without autocast, and with no graph through the module
         self.epsilon = 0.0  # of the coarsest type in use since this was last reset
@@ -58,7 +65,7 @@ class DryRun:
 
     def with_zeros_filled(self) -> "DryRun":
         """The result also shows what a parameter or an argument hides while it is all 0."""
-        other = DryRun(self.request, self.device, self._effects)
+        other = DryRun(self.request, self.device, self._effects, self._prepare)
         other.precise, other._replicas, other._filled = self.precise, self._replicas, True
         other._sandbox.fill_zeros()
         return other
@@ -111,8 +118,10 @@ class DryRun:
             found = dict(walk(returned.pop(), result=True))
             outputs = {path: found[path] for path in paths if found[path].requires_grad}
             grads = self._gradients(losses, list(outputs.values()))
+        outputs = {path: output.detach() for path, output in outputs.items()}
+        del result, losses, found  # the graph makes room for the products
         return {
-            path: (output.detach() * grad.to_dense()).abs().nan_to_num_(0, 0, 0)
+            path: (output * grad.to_dense()).abs_().nan_to_num_(0, 0, 0)
             for (path, output), grad in zip(outputs.items(), grads, strict=False)
         }
 
@@ -173,7 +182,8 @@ class DryRun:
         batch = self.request.batch
         with torch.inference_mode(False), torch.no_grad():
             leaves = map_tensors(batch.leaves, unless_zero) if self._filled else batch.leaves
-            leaves = self._sandbox.inputs(batch.with_leaves(leaves).select(spans, only))
+            leaves = self._prepare(batch.with_leaves(leaves).select(spans, only))
+            leaves = self._sandbox.inputs(leaves)
         for leaf, role in zip(leaves, batch.layout.roles, strict=True):
             if role.kind in (Kind.CUT, Kind.ITEMS):
                 tracer.mark(tensors_in(leaf), SAMPLES)

@@ -1,8 +1,10 @@
 """This module tests whether a module gives the same results without its padding."""
 
 import contextlib
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,23 +22,12 @@ _ENOUGH = 3  # tokens; with fewer, a causal loss reads only a token that attends
 
 
 @dataclass(frozen=True)
-class _Ranges:
-    """These are ranges of lengths on each axis. Two that overlap become one."""
+class _Range:
+    """A range has the two lengths of one axis that a single probe has compared."""
 
-    ranges: frozenset[tuple[int, int, int]] = frozenset()  # an axis, the shortest and the longest
-
-    def start(self, axis: int, length: int) -> int | None:
-        """This is where the range with `length` starts, if there is one."""
-        return next((a for k, a, b in self.ranges if k == axis and a <= length <= b), None)
-
-    def adding(self, starts: dict[int, int], ends: Sequence[int]) -> "_Ranges":
-        ranges = self.ranges
-        for axis, start in starts.items():
-            new = axis, start, ends[axis]
-            near = {(k, a, b) for k, a, b in ranges if k == axis and a <= ends[k] and start <= b}
-            _, firsts, lasts = zip(new, *near, strict=True)
-            ranges = ranges - near | {(axis, min(firsts), max(lasts))}
-        return _Ranges(ranges)
+    kept: int
+    longest: int
+    row: float = math.inf  # the least of `_shortest_rows`, in the batches probed at `longest`
 
 
 @dataclass(frozen=True)
@@ -49,11 +40,11 @@ class TrimRules:
 
     offered: frozenset[Follower] = frozenset()  # the dimensions that were as long as their axis
     followers: frozenset[Follower] = frozenset()  # those of them that are trimmed
-    compared: _Ranges = _Ranges()  # from the columns that a probe kept to those that it had
-    seen: _Ranges = _Ranges()  # from a probed batch's `_shortest_rows` to its full lengths
+    ranges: dict[int, _Range] = field(default_factory=dict)  # by axis
     outputs: dict[Path, dict[int, int]] = field(default_factory=dict)  # each dimension's axis
     nonzero: frozenset[Path] = frozenset()  # the outputs that have had values in their padding
     refusal: str | None = None  # why nothing may be trimmed
+    assumed: bool = False  # the ranges reach further than any probe, for one call
     calls: int = 0
     failures: int = 0  # calls that had to run again with their padding
 
@@ -64,30 +55,39 @@ class TrimRules:
 
     def axes(self, padding: Padding) -> dict[int, int]:
         """Each axis of this batch that may be trimmed has the fewest columns to keep."""
-        starts = {k: self.compared.start(k, full) for k, full in enumerate(padding.full)}
-        return {k: start for k, start in starts.items() if start is not None}
+        full = dict(enumerate(padding.full))
+        return {k: own.kept for k, own in self.ranges.items() if 0 < full.get(k, 0) <= own.longest}
 
     def wanted(self, padding: Padding, *, again: bool) -> set[int]:
         """These axes have padding to cut off, at lengths that are new or to be probed `again`."""
         short = {k for k, full in enumerate(padding.full) if padding.lengths[k].min() < full}
         if self.refusal or again or self.offered != padding.followers:
             return set() if self.refusal else short
-        rows = _shortest_rows(padding).items()
-        new = {k for k, row in rows if (self.seen.start(k, padding.full[k]) or row + 1) > row}
-        return new | short.difference(self.axes(padding))
+        rows = _shortest_rows(padding)
+        return short - {
+            k for k in self.axes(padding) if rows.get(k, math.inf) >= self.ranges[k].row
+        }
+
+    def assuming(self, padding: Padding) -> "TrimRules":
+        """The result takes what held at other lengths to hold at this batch's."""
+        ranges = {k: _Range(1, full, 0) for k, full in enumerate(padding.full) if k in self.ranges}
+        return replace(self, ranges=ranges, assumed=bool(ranges))
 
 
 def _shortest_rows(padding: Padding) -> dict[int, int]:
-    """Each axis has the columns that its shortest padded row with enough tokens would keep."""
+    """Each axis has the rounded length of its shortest padded row that has enough tokens."""
     found = {}
     for k, (own, full) in enumerate(zip(padding.lengths, padding.full, strict=True)):
         if (shortest := own.min(where=own >= _ENOUGH, initial=full)) < full:
-            found[k] = min(int(rounded_up(shortest)), full)
+            found[k] = int(rounded_up(shortest))
     return found
 
 
 class PaddingProbe:
-    """A padding probe runs a batch's shortest samples with and without their padding."""
+    """A padding probe runs a batch's shortest samples with and without padding.
+
+    It pads them as far as any probe before it, so that batches sorted by length need few probes.
+    """
 
     def __init__(
         self, request: Request, padding: Padding, least: int, *, loss_inside: bool
@@ -105,7 +105,9 @@ class PaddingProbe:
         rows, tried = _shortest_rows(padding), list[list[int]]()
         # The first look may leave an axis long for another's sake, or have too few tokens.
         for axes, tokens in [(wanted, 0), *(({k}, _ENOUGH) for k in rows if k in wanted)]:
-            done = tokens and any(tokens <= own[k] <= rows[k] for own in tried for k in axes)
+            done = tokens and any(
+                tokens <= own[k] <= min(rows[k], padding.full[k] - 1) for own in tried for k in axes
+            )
             for skipped in range(0 if done or known.refusal else _TRIES):
                 starts, kept = self._shortest(axes, tokens, skipped)
                 with contextlib.suppress(BlankError):
@@ -113,7 +115,10 @@ class PaddingProbe:
                         known = self._look(known, starts, kept, device, effects)
                     tried.append(kept)
                     break
-        return replace(known, seen=known.seen.adding(rows, padding.full)) if tried else known
+        ranges = dict(known.ranges)
+        for k in wanted.intersection(rows, known.axes(padding)) if tried else ():
+            ranges[k] = replace(ranges[k], row=min(ranges[k].row, rows[k]))
+        return replace(known, ranges=ranges)
 
     def _look(
         self,
@@ -123,23 +128,29 @@ class PaddingProbe:
         device: torch.device,
         effects: SideEffects,
     ) -> TrimRules:
-        padding = self._padding
-        axes = {k: kept[k] for k, full in enumerate(padding.full) if kept[k] < full}
-        if not axes:
-            return known
-        refusal = None
+        padding, refusal = self._padding, None
+        axes = [k for k, full in enumerate(padding.full) if kept[k] < full]
         for followers in dict.fromkeys([known.followers or known.offered, padding.certain]):
+            ranges = dict(known.ranges) if followers == known.followers else {}
+            longest = list(padding.full)
+            for k in ranges.keys() & axes:
+                longest[k] = max(longest[k], ranges[k].longest)
+            short = _told_apart(kept, longest, known.axes(padding))
+            if short == longest:
+                return known
             try:
-                outputs, nonzero = self._compare(starts, kept, followers, device, effects)
+                outputs, nonzero = self._compare(starts, longest, short, followers, device, effects)
             except DependsError as error:
                 refusal = refusal or str(error)
                 continue
-            if followers != known.followers:
-                known = replace(known, compared=_Ranges(), outputs={})
-            merged = {p: known.outputs.get(p, {}) | dims for p, dims in outputs.items()}
-            outputs, known = known.outputs | merged, replace(known, nonzero=known.nonzero | nonzero)
-            compared = known.compared.adding(axes, padding.full)
-            return replace(known, followers=followers, compared=compared, outputs=outputs)
+            for k in (k for k in axes if short[k] < longest[k]):
+                same = k in ranges and ranges[k].longest == longest[k]
+                old = ranges[k] if same else _Range(short[k], longest[k])
+                ranges[k] = replace(old, kept=min(old.kept, short[k]))
+            before = known.outputs if followers == known.followers else {}
+            outputs = before | {p: before.get(p, {}) | dims for p, dims in outputs.items()}
+            known = replace(known, nonzero=known.nonzero | nonzero)
+            return replace(known, followers=followers, ranges=ranges, outputs=outputs)
         return replace(known, refusal=refusal)
 
     def _shortest(self, wanted: set[int], tokens: int, skipped: int) -> tuple[list[int], list[int]]:
@@ -158,27 +169,34 @@ class PaddingProbe:
             order = np.argsort(parts[sorted(wanted)].max(0), kind="stable")
             chosen = np.roll(order, -skipped)[: self._least]
             starts, kept = (chosen * unit).tolist(), units[:, chosen].max(1)
-        # A row of one would broadcast, and two axes that lose as much could not be told apart.
-        found: list[int] = np.minimum(np.maximum(kept, 2), padding.full).tolist()
-        if len(found) > 1 and padding.full[0] - found[0] == padding.full[1] - found[1] > 0:
-            found[0 if 1 in wanted else 1] += 1
-        return starts, found
+        # A row of one would broadcast.
+        return starts, np.minimum(np.maximum(kept, 2), padding.full).tolist()
 
     def _compare(
         self,
         starts: Sequence[int],
+        longest: Sequence[int],
         kept: Sequence[int],
         followers: frozenset[Follower],
         device: torch.device,
         effects: SideEffects,
     ) -> tuple[dict[Path, dict[int, int]], set[Path]]:
-        request, batch = self._request, self._padding.labelled(self._request.batch)
-        trimmed = batch.with_leaves(self._padding.trim(batch, batch.leaves, kept, followers))
-        long, short = (
+        padding = self._padding
+        request = replace(self._request, batch=padding.labelled(self._request.batch))
+
+        def at(lengths: Sequence[int]) -> DryRun:
+            resize = partial(padding.resize, request.batch, lengths=lengths, followers=followers)
             # A layer that starts at 0 would hide what it is given.
-            DryRun(replace(request, batch=each), device, effects).with_zeros_filled()
-            for each in (batch, trimmed)
-        )
-        dropped = [full - own for full, own in zip(self._padding.full, kept, strict=True)]
-        with contextlib.closing(long), contextlib.closing(short):
+            return DryRun(request, device, effects, resize).with_zeros_filled()
+
+        dropped = [full - own for full, own in zip(longest, kept, strict=True)]
+        with contextlib.closing(at(longest)) as long, contextlib.closing(at(kept)) as short:
             return compare(long, short, starts, dropped, loss_inside=self._loss_inside)
+
+
+def _told_apart(kept: list[int], longest: list[int], probed: Collection[int]) -> list[int]:
+    """If two axes lost as much, the outputs would not show which of them they follow."""
+    found = list(kept)
+    if len(kept) > 1 and longest[0] - kept[0] == longest[1] - kept[1] > 0:
+        found[1 if 1 in probed else 0] += 1
+    return found

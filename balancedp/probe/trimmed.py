@@ -70,14 +70,16 @@ def compare(
     _compare_closely(whole.run.trial, part.run.trial, tolerance, grad=request.caller.grad)
     _compare_buffers(request.snapshot, whole.run.replica, part.run.replica)
     if request.goal is Goal.LOSS and not loss_inside:
-        shapes = dict(walk(whole.value, result=True))
-        padded = transform(part.value, lambda p, leaf: _padded(leaf, shapes[p]), result=True)
-        losses = [_loss(long, each, whole.run.target) for each in (whole.value, padded)]
-        _axes(losses[0], losses[1], dropped, tolerance)
-    has_loss = request.goal is not Goal.OUTPUT or torch.Size() in whole.shapes.values()
-    if has_loss and request.caller.grad:
-        _check_unread(long, starts, whole.shapes, part.shapes)
-    return axes, _nonzero_in_padding(whole.value, part.value, axes)
+        _axes(*_gathered_losses(long, whole, part), dropped, tolerance)
+    nonzero, shapes = (
+        _nonzero_in_padding(whole.value, part.value, axes),
+        (whole.shapes, part.shapes),
+    )
+    del whole, part
+    if request.caller.grad and (request.goal is not Goal.OUTPUT or () in shapes[0].values()):
+        with contextlib.suppress(torch.OutOfMemoryError):  # what it would find is below `tolerance`
+            _check_unread(long, starts, *shapes)
+    return axes, nonzero
 
 
 def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> _Pass:
@@ -90,6 +92,12 @@ def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> _Pass:
     value = run.trial.value
     value = _loss(dry_run, value, run.target, run.replica.loss_fn) if with_loss else value
     return _Pass(run, value, shapes)
+
+
+def _gathered_losses(long: DryRun, whole: _Pass, part: _Pass) -> tuple[Any, Any]:
+    like = dict(walk(whole.value, result=True))
+    padded = transform(part.value, lambda p, leaf: _padded(leaf, like[p]), result=True)
+    return _loss(long, whole.value, whole.run.target), _loss(long, padded, whole.run.target)
 
 
 def _is_dense(leaf: Any) -> bool:

@@ -22,6 +22,15 @@ def untrimmed(why: str) -> Warnings:
     return (("trim_padding", text),)
 
 
+def unprobed(rules: TrimRules) -> Warnings:
+    text = (
+        "trim_padding has no memory to run one sample at the padded length, so it trims these "
+        "lengths unchecked. The results differ if the module changes with the length, as with "
+        "RoPE scaling. Pad batches only to their longest sample, or free some memory."
+    )
+    return (("unprobed lengths", text),) * rules.assumed
+
+
 def why_untrimmed(request: Request, rules: TrimRules, spec: OutputSpec) -> str | None:
     if request.snapshot.batch_norm:
         return "BatchNorm's statistics include the padding"
@@ -104,7 +113,7 @@ def trimmed_schedule(
     ]
     if request.scale_loss is None and request.caller.grad:
         largest = [sum(needs[k]) if k in graphs else most for k, most in enumerate(largest)]
-    schedule = dealer.schedule(deal, spec, budgets, footprint, largest, ())
+    schedule = dealer.schedule(deal, spec, budgets, footprint, largest, unprobed(rules))
     computed = sum(piece.tokens for own in deal for piece in own) / (request.size * full)
     reason = f"{schedule.reason}; trimming leaves {computed:.0%} of the padded batch"
     return replace(schedule, reason=reason, trims={0: rules}, holds_graphs=tuple(graphs))

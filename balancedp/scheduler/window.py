@@ -21,7 +21,7 @@ from balancedp.request.request import Goal, OutputSpec
 from balancedp.scheduler.budget import DeviceBudget
 from balancedp.scheduler.dealing import Dealer, Warnings
 from balancedp.scheduler.schedule import Schedule, Strategy
-from balancedp.scheduler.trimming import kept_lengths, untrimmed, why_untrimmed
+from balancedp.scheduler.trimming import kept_lengths, unprobed, untrimmed, why_untrimmed
 
 _EXTERNAL = (
     "forward_backward_many cannot weight the gradient of a trainable tensor that is in neither the "
@@ -58,15 +58,16 @@ def window_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
 def _whole_batches(
     dealer: Dealer, spec: OutputSpec
 ) -> tuple[list[DealtPiece], dict[int, TrimRules], Warnings]:
-    request, pieces, trims, warnings = dealer.request, [], {}, ()
+    request, pieces, trims = dealer.request, [], {}
+    warnings: Warnings = ()
     for j, whole in enumerate(request.window):
         piece = DealtPiece(max(whole.rows, 1), whole.tokens / max(whole.rows, 1), batch=j)
         if request.paddings:
             rules = dealer.prober.for_batch(j).trim_rules(request.paddings[j], spec.loss_inside)
             if why := why_untrimmed(request, replace(rules, outputs={}), spec):
-                warnings = untrimmed(why)  # type: ignore[assignment]
+                warnings = untrimmed(why)
             elif rules.axes(request.paddings[j]):
-                trims[j] = rules
+                trims[j], warnings = rules, warnings or unprobed(rules)
                 piece = _trimmed(piece, kept_lengths(request.paddings[j], rules), dealer)
         pieces.append(piece)
     return pieces, trims, warnings

@@ -141,7 +141,7 @@ def test_labels_of_another_name_gain_no_terms(sim):
     ("extra", "why"),
     [
         (lambda k, ids: {"position_ids": torch.arange(ids.shape[1])[None] % 4}, "'position_ids'"),
-        (lambda k, ids: {"scale": float(k)}, "'scale' is neither the same"),
+        (lambda k, ids: {"scale": float(k)}, "'scale' is neither one object"),
         (lambda k, ids: {"scale": 1.0} if k == 2 else {}, "batches[2] has other arguments"),
         (lambda k, ids: {"tasks": ["summary"]}, "a list of data"),
         (lambda k, ids: {"offsets": torch.tensor([0, 3, ids.shape[1]])}, "has no rows"),

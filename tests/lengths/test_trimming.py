@@ -300,10 +300,9 @@ LONG, SHORT, MIXED = (60, 50, 40, 58), (30, 4, 9, 12), (60, 4, 9, 12, 5, 7, 11, 
 def test_a_module_that_switches_at_some_length(sim, history, last):
     net, twin, _ = build(switches_at_32)
     model = sim.wrap(net, trim_padding=True)
-    for lengths in history:
-        check(model, twin, "forward_backward", of_lengths(*lengths * 4))
     with pytest.warns(UserWarning, match="depends on its padding"):
-        check(model, twin, "forward_backward", of_lengths(*last * 4))
+        for lengths in (*history, last):
+            check(model, twin, "forward_backward", of_lengths(*lengths * 4))
 
 
 @settings(max_examples=25)
@@ -340,6 +339,44 @@ def test_lengths_that_have_been_probed_are_not_probed_again(sim):
     for lengths in (LONG, SHORT, MIXED, (55, 3, 2), (25, 10)):
         model.forward_backward(**of_lengths(*lengths))
     assert sorted(calls) == sorted(each[1:] for each in passes)
+
+
+def test_batches_sorted_by_length_need_few_probes(sim):
+    def body(self, **batch):
+        calls.append(None)
+        return tagger(self, **batch)
+
+    (net, _, passes), calls, probed = build(body), [], 0
+    model = sim.wrap(net, trim_padding=True)
+    for longest in torch.randperm(120).add(10).tolist():
+        calls.clear(), passes.clear()
+        model.forward_backward(**of_lengths(longest, longest - 1, longest - 2))
+        probed += len(calls) > len(passes)
+    assert probed <= 30
+
+
+def test_small_differences_do_not_add_up_unseen(sim):
+    def body(self, input_ids, attention_mask, labels):
+        return tagger(self, input_ids, attention_mask, labels) * (1 + 4e-6 * input_ids.shape[1])
+
+    model = sim.wrap(build(body)[0].float(), trim_padding=True)
+    with pytest.warns(UserWarning, match="depends on its padding"):
+        for longest in range(96, 32, -8):
+            model.forward_backward(**of_lengths(longest, longest - 8))
+
+
+def test_a_length_that_no_probe_has_room_for_is_trimmed_with_a_warning(sim):
+    def body(self, input_ids, attention_mask, labels):
+        if input_ids.device.type == "sim" and input_ids.shape[1] > LONGEST:
+            raise torch.OutOfMemoryError("out of memory")
+        return tagger(self, input_ids, attention_mask, labels)
+
+    net, twin, _ = build(body)
+    model = sim.wrap(net, trim_padding=True)
+    check(model, twin, "forward_backward", batch := of_lengths(*MIXED))
+    batch = {k: F.pad(t, (0, 50), value=-100 * (k == "labels")) for k, t in batch.items()}
+    with pytest.warns(UserWarning, match="trims these lengths unchecked"):
+        check(model, twin, "forward_backward", batch)
 
 
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
