@@ -6,8 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,7 +14,7 @@ from balancedp._torch_compat import prepare_compiler_for_threads
 from balancedp.hardware.cores import divide_cores, pin_thread
 from balancedp.hardware.devices import CPU
 from balancedp.request.caller import CallerState
-from balancedp.request.interrupts import check_interrupt, interruptible
+from balancedp.request.interrupts import interruptible
 
 T = TypeVar("T")
 _thread = threading.local()
@@ -60,12 +59,11 @@ class Workers:
         owners = (*getattr(_thread, "owners", ()), self._name)
         # Ctrl-C inside a future's own wait could leave its lock held.
         done = queue.SimpleQueue[object]()
-        tell = partial(done.put, None)
         try:
             for turn in [[k] for k in jobs] if in_turn else [list(jobs)]:
                 try:
                     for k in turn:
-                        job = _attempt, boxes[k], state, self._devices[k], stop, owners, tell
+                        job = _attempt, boxes[k], state, self._devices[k], stop, owners, done
                         futures[k] = self._pool(k).submit(*job)
                 finally:
                     meanwhile()
@@ -75,21 +73,6 @@ class Workers:
             stop.set()
             wait(futures.values())
             raise
-
-    def run_here(
-        self, device_index: int, job: Callable[[], T], state: CallerState, stop: threading.Event
-    ) -> T | BaseException:
-        """This is `run` for one job, with the calling thread as its worker."""
-        prepare_compiler_for_threads()
-        box: list[Any] = [job]
-        outer = getattr(_thread, "owners", ())
-        try:
-            with state.autocast(enabled=False):  # the caller's must not cover the backward pass
-                _attempt(box, state, self._devices[device_index], stop, (*outer, self._name))
-        finally:
-            _thread.owners = outer
-        check_interrupt()
-        return cast("T | BaseException", box.pop())
 
     def _pool(self, device_index: int) -> ThreadPoolExecutor:
         if self._process != os.getpid():  # threads do not survive a fork
@@ -121,7 +104,7 @@ def _attempt(
     device: torch.device,
     stop: threading.Event,
     owners: tuple[object, ...],
-    on_done: Callable[[], object] = lambda: None,
+    done: queue.SimpleQueue[object],
 ) -> None:
     """This replaces the job in `box` with its result or its error.
 
@@ -134,7 +117,7 @@ def _attempt(
     except BaseException as error:
         stop.set()
         box.append(error)
-    on_done()
+    done.put(None)
 
 
 def blame(error: BaseException, where: str) -> BaseException:
