@@ -74,7 +74,8 @@ class LengthProber(Prober):
         known = self._trims.get(loss_inside) or self._known.trims.get(loss_inside, TrimRules())
         # One of a window's batches serves for the others, at its lengths.
         again = known.due and loss_inside not in self._trims
-        if (wanted := known.wanted(padding, again=again)) and not self._request.snapshot.batch_norm:
+        wants = partial(known.wanted, padding, merged=self._request.merge is not None)
+        if (wanted := wants(again=again)) and not self._request.snapshot.batch_norm:
             least = -(-(self.result.smallest or 2) // self._unit)
             probe = PaddingProbe(self._request, padding, least, loss_inside=loss_inside)
             seen = self._first_that_fits([partial(probe.look, known, wanted)])
@@ -82,7 +83,7 @@ class LengthProber(Prober):
                 known = seen
             elif not is_out_of_memory(seen):  # the real pass will say more
                 return TrimRules()
-            elif known.offered == padding.followers and known.wanted(padding, again=False):
+            elif known.offered == padding.followers and wants(again=False):
                 self._trims[loss_inside] = known
                 return known.assuming(padding)
         self._trims[loss_inside] = known

@@ -19,6 +19,7 @@ from balancedp.request.request import Request
 
 _TRIES = 4  # of the shortest samples, for some whose loss shows anything
 _ENOUGH = 3  # tokens; with fewer, a causal loss reads only a token that attends to itself
+_SHORTER = 0.75  # than any row so far, for the columns that it saves to be worth a probe
 
 
 @dataclass(frozen=True)
@@ -55,18 +56,26 @@ class TrimRules:
 
     def axes(self, padding: Padding) -> dict[int, int]:
         """Each axis of this batch that may be trimmed has the fewest columns to keep."""
-        full = dict(enumerate(padding.full))
-        return {k: own.kept for k, own in self.ranges.items() if 0 < full.get(k, 0) <= own.longest}
+        rows, found = _shortest_rows(padding), {}
+        for k, full in enumerate(padding.full):
+            if (own := self.ranges.get(k)) and full <= own.longest:
+                unseen = rows.get(k, math.inf) < own.row  # `kept` may be of too few tokens
+                found[k] = max(own.kept, int(min(own.row, full))) if unseen else own.kept
+        return found
 
-    def wanted(self, padding: Padding, *, again: bool) -> set[int]:
-        """These axes have padding to cut off, at lengths that are new or to be probed `again`."""
+    def wanted(self, padding: Padding, *, again: bool, merged: bool) -> set[int]:
+        """These axes have padding to cut off, at lengths that are new or to be probed `again`.
+
+        Padding that was `merged` in must be vouched for, whether it is cut off or not.
+        """
         short = {k for k, full in enumerate(padding.full) if padding.lengths[k].min() < full}
         if self.refusal or again or self.offered != padding.followers:
             return set() if self.refusal else short
-        rows = _shortest_rows(padding)
-        return short - {
-            k for k in self.axes(padding) if rows.get(k, math.inf) >= self.ranges[k].row
-        }
+        rows, part = _shortest_rows(padding), 1.0 if merged else _SHORTER
+        known = (
+            k for k in self.axes(padding) if rows.get(k, math.inf) >= part * self.ranges[k].row
+        )
+        return short.difference(known)
 
     def assuming(self, padding: Padding) -> "TrimRules":
         """The result takes what held at other lengths to hold at this batch's."""
