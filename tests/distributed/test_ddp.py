@@ -189,6 +189,19 @@ def test_autocast(cap):
     same_gradients(model.module, twin, 1e-2)
 
 
+@on_ranks(2)
+def test_an_autocast_in_forward_casts_the_weights_as_they_are_now():
+    net = Around(torch.autocast("cpu")(lambda self, x: self.net(x).float()))
+    model, _ = wrapped(net.float(), loss_fn=F.mse_loss)
+    x, y = rand(13, 6).float(), rand(13, 5).float()
+    with torch.autocast("cpu"):
+        for _ in range(7):
+            for parameter in net.parameters():
+                parameter.detach().add_(0.1)
+            loss = model.forward_backward(mine(x), target=mine(y))
+    same(loss, F.mse_loss(net(x), y), 1e-2)
+
+
 ran = []  # for each compiled graph that has run, whether it had a layer in it
 
 

@@ -1,25 +1,12 @@
-"""What torch keeps for the calling thread holds in each pass, and nothing stale is left in it."""
+"""What torch keeps for the calling thread holds in each pass."""
 
 import copy
 
 import torch
 import torch.nn.functional as F
-from reference import Around, both_routes, rand, same, same_gradients
+from reference import Around, both_routes, rand, same_gradients
 
 IN_PIECES = {"device_ids": (0,), "shares": None, "max_micro_batch": 2, "loss_fn": F.mse_loss}
-
-
-def test_an_autocast_in_forward_casts_the_weights_as_they_are_now(sim):
-    net = Around(torch.autocast("sim", torch.bfloat16)(lambda self, x: self.net(x).float()))
-    model = sim.wrap(net.float(), **IN_PIECES | {"max_micro_batch": None})
-    x, y = rand(6, 6).float(), rand(6, 5).float()
-    with torch.autocast("sim", torch.bfloat16):
-        for _ in range(7):
-            with torch.no_grad():
-                for parameter in net.parameters():
-                    parameter.add_(0.1)
-            loss = model(x, target=y)
-    same(loss, F.mse_loss(net(x), y), 1e-6)
 
 
 @both_routes
