@@ -28,7 +28,7 @@ def measure_lengths(
 ) -> LengthFootprint:
     """Passes at the whole length and at half of it tell the linear part from the quadratic."""
     long = measure(request, device, effects, counts, loss_inside=loss_inside, uses=uses)
-    axes = rules.axes(padding)
+    axes = rules.covering(padding)
     kept = [-(-full // 2) if k in axes else full for k, full in enumerate(padding.full)]
     leaves = padding.trim(request.batch, request.batch.leaves, kept, rules.followers)
     halved, short = replace(request, batch=request.batch.with_leaves(leaves)), None

@@ -18,8 +18,8 @@ from balancedp.probe.trimmed import BlankError, DependsError, compare
 from balancedp.request.request import Request
 
 _TRIES = 4  # of the shortest samples, for some whose loss shows anything
-_ENOUGH = 3  # tokens; with fewer, a causal loss reads only a token that attends to itself
-_SHORTER = 0.75  # than any row so far, for the columns that it saves to be worth a probe
+_MIN_TOKENS = 3  # with fewer, a causal loss reads only a token that attends to itself
+_REPROBE_RATIO = 0.75  # of the shortest row so far; only a row below that is worth a probe
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Range:
 
     kept: int
     longest: int
-    row: float = math.inf  # the least of `_shortest_rows`, in the batches probed at `longest`
+    shortest_row: float = math.inf  # rounded, of any batch that was probed at `longest`
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,19 @@ class TrimRules:
         """This is true in calls 1, 2, 4, 8 and so on, whose checks may make the host wait."""
         return not (self.calls + 1) & self.calls
 
-    def axes(self, padding: Padding) -> dict[int, int]:
+    def covering(self, padding: Padding) -> dict[int, _Range]:
+        """These are the ranges, by axis, that reach this batch's padded length."""
+        ranges, axes = self.ranges, enumerate(padding.full)
+        return {k: ranges[k] for k, full in axes if k in ranges and full <= ranges[k].longest}
+
+    def min_lengths(self, padding: Padding) -> dict[int, int]:
         """Each axis of this batch that may be trimmed has the fewest columns to keep."""
         rows, found = _shortest_rows(padding), {}
-        for k, full in enumerate(padding.full):
-            if (own := self.ranges.get(k)) and full <= own.longest:
-                unseen = rows.get(k, math.inf) < own.row  # `kept` may be of too few tokens
-                found[k] = max(own.kept, int(min(own.row, full))) if unseen else own.kept
+        for k, own in self.covering(padding).items():
+            unseen = rows.get(k, math.inf) < own.shortest_row  # `kept` may be of too few tokens
+            found[k] = (
+                max(own.kept, int(min(own.shortest_row, padding.full[k]))) if unseen else own.kept
+            )
         return found
 
     def wanted(self, padding: Padding, *, again: bool, merged: bool) -> set[int]:
@@ -69,13 +75,13 @@ class TrimRules:
         Padding that was `merged` in must be vouched for, whether it is cut off or not.
         """
         short = {k for k, full in enumerate(padding.full) if padding.lengths[k].min() < full}
-        if self.refusal or again or self.offered != padding.followers:
-            return set() if self.refusal else short
-        rows, part = _shortest_rows(padding), 1.0 if merged else _SHORTER
-        known = (
-            k for k in self.axes(padding) if rows.get(k, math.inf) >= part * self.ranges[k].row
-        )
-        return short.difference(known)
+        if self.refusal or not short:
+            return set()
+        if again or self.offered != padding.followers:
+            return short
+        rows, part = _shortest_rows(padding), 1.0 if merged else _REPROBE_RATIO
+        ranges = self.covering(padding).items()
+        return short - {k for k, own in ranges if rows.get(k, math.inf) >= part * own.shortest_row}
 
     def assuming(self, padding: Padding) -> "TrimRules":
         """The result takes what held at other lengths to hold at this batch's."""
@@ -87,7 +93,7 @@ def _shortest_rows(padding: Padding) -> dict[int, int]:
     """Each axis has the rounded length of its shortest padded row that has enough tokens."""
     found = {}
     for k, (own, full) in enumerate(zip(padding.lengths, padding.full, strict=True)):
-        if (shortest := own.min(where=own >= _ENOUGH, initial=full)) < full:
+        if (shortest := own.min(where=own >= _MIN_TOKENS, initial=full)) < full:
             found[k] = int(rounded_up(shortest))
     return found
 
@@ -113,7 +119,7 @@ class PaddingProbe:
             known = TrimRules(padding.followers, calls=known.calls)
         rows, tried = _shortest_rows(padding), list[list[int]]()
         # The first look may leave an axis long for another's sake, or have too few tokens.
-        for axes, tokens in [(wanted, 0), *(({k}, _ENOUGH) for k in rows if k in wanted)]:
+        for axes, tokens in [(wanted, 0), *(({k}, _MIN_TOKENS) for k in rows if k in wanted)]:
             done = tokens and any(
                 tokens <= own[k] <= min(rows[k], padding.full[k] - 1) for own in tried for k in axes
             )
@@ -125,8 +131,8 @@ class PaddingProbe:
                     tried.append(kept)
                     break
         ranges = dict(known.ranges)
-        for k in wanted.intersection(rows, known.axes(padding)) if tried else ():
-            ranges[k] = replace(ranges[k], row=min(ranges[k].row, rows[k]))
+        for k in wanted.intersection(rows, known.covering(padding)) if tried else ():
+            ranges[k] = replace(ranges[k], shortest_row=min(ranges[k].shortest_row, rows[k]))
         return replace(known, ranges=ranges)
 
     def _look(
@@ -144,7 +150,7 @@ class PaddingProbe:
             longest = list(padding.full)
             for k in ranges.keys() & axes:
                 longest[k] = max(longest[k], ranges[k].longest)
-            short = _told_apart(kept, longest, known.axes(padding))
+            short = _told_apart(kept, longest, known.covering(padding))
             if short == longest:
                 return known
             try:

@@ -24,7 +24,7 @@ from balancedp.replica.snapshot import ModuleSnapshot
 from balancedp.request.request import Goal
 
 _ROUNDING = 1e-6  # of an output's influence on the loss
-_BUFFERS = 1e-5  # at any precision, since RoPE multiplies its frequencies by large positions
+_BUFFER_TOLERANCE = 1e-5  # at any precision, since RoPE multiplies them by large positions
 
 
 class DependsError(Exception):
@@ -77,8 +77,11 @@ def compare(
     )
     del whole, part
     if request.caller.grad and (request.goal is not Goal.OUTPUT or () in shapes[0].values()):
-        with contextlib.suppress(torch.OutOfMemoryError):  # what it would find is below `tolerance`
+        try:
             _check_unread(long, starts, *shapes)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):  # what it would have found is below `tolerance`
+                raise
     return axes, nonzero
 
 
@@ -86,7 +89,7 @@ def _run(dry_run: DryRun, starts: Sequence[int], with_loss: bool) -> _Pass:
     shapes: dict[Path, torch.Size] = {}
 
     def note(output: Any) -> None:
-        shapes.update((p, t.shape) for p, t in walk(output, result=True) if _is_dense(t))
+        shapes.update((p, t.shape) for p, t in walk(output, result=True) if _is_strided(t))
 
     run = dry_run.forward(starts, HeldMoments(), on_output=note)
     value = run.trial.value
@@ -100,7 +103,7 @@ def _gathered_losses(long: DryRun, whole: _Pass, part: _Pass) -> tuple[Any, Any]
     return _loss(long, whole.value, whole.run.target), _loss(long, padded, whole.run.target)
 
 
-def _is_dense(leaf: Any) -> bool:
+def _is_strided(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
 
 
@@ -109,7 +112,7 @@ def _compare_buffers(snapshot: ModuleSnapshot, whole: Replica, part: Replica) ->
     constants = {id(whole.buffers[k]) for k in constant_positions(snapshot)}
     others = dict(part.module.named_buffers())
     for name, buffer in whole.module.named_buffers():
-        if id(buffer) not in constants and difference(others.get(name), buffer) > _BUFFERS:
+        if id(buffer) not in constants and difference(others.get(name), buffer) > _BUFFER_TOLERANCE:
             raise DependsError(f"the buffer {name!r} changes with it")
 
 

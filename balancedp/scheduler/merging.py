@@ -59,7 +59,8 @@ def merged_schedule(dealer: Dealer, effects: SideEffects) -> Schedule:
         raise UnmergeableError(CHANGES_MODULE)
     spec = probed.spec(request.goal)
     rules = prober.trim_rules(padding, spec.loss_inside)
-    tested = frozenset(each for each in rules.followers if each[2] in rules.axes(padding))
+    axes = rules.covering(padding)
+    tested = frozenset(each for each in rules.followers if each[2] in axes)
     if why := why_untrimmed(request, rules, spec):
         raise UnmergeableError(why)
     if not merge.only_pads(padding, tested):

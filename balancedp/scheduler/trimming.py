@@ -49,7 +49,7 @@ def why_untrimmed(request: Request, rules: TrimRules, spec: OutputSpec) -> str |
 def kept_lengths(padding: Padding, rules: TrimRules) -> Ints:
     """The result has, by axis and row, the columns that a piece with that row keeps at least."""
     full = np.array(padding.full)[:, None]
-    axes = rules.axes(padding)
+    axes = rules.min_lengths(padding)
     least = np.array([[axes.get(k, length)] for k, length in enumerate(padding.full)])
     kept: Ints = np.minimum(rounded_up(np.maximum(padding.lengths, least)), full)
     return kept

@@ -66,7 +66,7 @@ def _whole_batches(
             rules = dealer.prober.for_batch(j).trim_rules(request.paddings[j], spec.loss_inside)
             if why := why_untrimmed(request, replace(rules, outputs={}), spec):
                 warnings = untrimmed(why)
-            elif rules.axes(request.paddings[j]):
+            elif rules.covering(request.paddings[j]):
                 trims[j], warnings = rules, warnings or unprobed(rules)
                 piece = _trimmed(piece, kept_lengths(request.paddings[j], rules), dealer)
         pieces.append(piece)
