@@ -5,8 +5,10 @@ import multiprocessing
 import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 from common import cards
+from common.virtual_devices import virtual_devices
 
 from suite.cases import Case
 from suite.machines import Machine, all_gpus, contended_processor
@@ -21,8 +23,13 @@ def race_on(rig: Rig, cases: Sequence[Case]) -> Iterator[Result]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=(rig, cases, theirs))
-    process.start()
-    theirs.close()
+    with virtual_devices(2) if rig.kind is Kind.GREEN else contextlib.nullcontext():
+        process.start()
+        theirs.close()
+        yield from _answers(process, ours, cases)
+
+
+def _answers(process: BaseProcess, ours: Connection, cases: Sequence[Case]) -> Iterator[Result]:
     try:
         for case in cases:
             try:
@@ -57,8 +64,7 @@ def _machine(rig: Rig) -> contextlib.AbstractContextManager[Machine]:
 
         return contextlib.nullcontext(Simulation(cards.RIGS[rig.name]))
     if rig.kind is Kind.GREEN:
-        from suite.green import green_streams
-        from suite.partition import Partition
+        from suite.green import GreenContexts
 
-        return Partition(*zip(*green_streams(), strict=True)).installed()
+        return contextlib.nullcontext(GreenContexts())
     return contended_processor() if rig.kind is Kind.CPU else contextlib.nullcontext(all_gpus())

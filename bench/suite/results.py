@@ -37,7 +37,7 @@ class Score:
     spread: float | None = None  # the range of the rounds over their median, if batches are alike
     sizes: list[int] | None = None
     idle: list[float] | None = None
-    peak_bytes: list[int] | None = None  # None on the CPU; green contexts share one figure
+    peak_bytes: list[int] | None = None  # None on the CPU
     seconds: list[float] = field(default_factory=list)  # a step's, in each round
 
 

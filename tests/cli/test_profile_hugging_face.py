@@ -17,7 +17,7 @@ from .test_profile_pooled import cards, check_nothing_allocated
 from .test_profile_request import refusal
 
 transformers = library("transformers")
-GIB, FIRST, SECOND = 1 << 30, torch.device("sim:0"), torch.device("sim:1")
+GIB, FIRST, SECOND = 1 << 30, torch.device(0), torch.device(1)
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 SMALL |= {"num_hidden_layers": 1, "vocab_size": 32, "max_position_embeddings": 12}
 LLAMA = {**SMALL, "model_type": "llama", "hidden_size": 128, "intermediate_size": 128}
@@ -92,7 +92,9 @@ def test_a_large_model_is_never_allocated(options, verdict, gibibytes, folder, c
     ],
 )
 def test_each_task_gets_a_batch_and_the_librarys_own_model(fields, kind, shape, folder):
-    with prepared(ProfileRequest(folder(fields), batch_size=2), [FIRST]) as workload:
+    with prepared(
+        ProfileRequest(folder(fields), batch_size=2), [FIRST]
+    ) as workload:
         net, (_, batch) = workload.module.eval(), workload.arguments(2)
     assert (type(net).__name__, workload.loss) == (kind, "the module's own")
     assert next(iter(batch.values())).shape == (2, *shape)

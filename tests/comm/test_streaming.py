@@ -21,9 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Copies between")
 
 
 @pytest.fixture(autouse=True)
-def slow_links(monkeypatch):
+def slow_links(monkeypatch, request):
     monkeypatch.setattr(side_streams, "_are_peers", lambda a, b: 2 not in (a.index, b.index))
-    for index in range(4):
+    for index in () if request.node.get_closest_marker("gpu") else range(4):
         simgpu.configure(index, link_bytes_per_s=1e8)
 
 

@@ -22,7 +22,8 @@ bnb = pytest.importorskip("bitsandbytes")
 ao = pytest.importorskip("torchao.quantization")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-FIRST, SECOND, CPU = map(torch.device, ("sim:0", "sim:1", "cpu"))
+FIRST, SECOND = (torch.device(index) for index in range(2))  # simulated, or under `-m gpu` real
+CPU = torch.device("cpu")
 SINGLE, HALF = 1e-6, 2e-3  # tolerances
 
 

@@ -18,6 +18,11 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a fallb
 
 TOLERANCE = 2e-5
 BATCH = 8
+CHECKPOINTING = next(  # by version
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(transformers.TrainingArguments, name)
+)
 
 
 def gpt2(kind=transformers.GPT2LMHeadModel):
@@ -135,7 +140,7 @@ def test_ten_steps_end_at_the_same_weights(balanced, arguments, num_items_in_bat
     [
         {"average_tokens_across_devices": False},
         {"label_smoothing_factor": 0.1},
-        {"activation_checkpointing": True},
+        {CHECKPOINTING: True},
     ],
     ids=lambda changes: next(iter(changes)),
 )

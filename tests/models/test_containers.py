@@ -1,5 +1,7 @@
 """transformers' own argument and result types, on tiny models with random weights."""
 
+import inspect
+
 import pytest
 import torch
 from reference import Around, same, same_gradients, twins
@@ -11,6 +13,8 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a fallb
 
 SIZES = {"vocab_size": 23, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 TOLERANCE = 1e-5
+_ARGUMENTS = inspect.signature(transformers.GPT2Model.forward).parameters
+CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"  # by version
 
 
 def gpt2():
@@ -75,7 +79,7 @@ def test_a_returned_cache_continues_the_whole_batch(rig, build):
     model, ids = rig.wrap(net), torch.randint(1, 23, (4, 7))
     with torch.no_grad():
         cache = model(ids[:, :6], use_cache=True).past_key_values
-        following = net(ids[:, 6:].to(rig.device(0)), cache=cache).logits
+        following = net(ids[:, 6:].to(rig.device(0)), **{CACHE: cache}).logits
         expected = twin(ids).logits[:, 6:]
     assert model.plan.sizes == (3, 1)
     assert cache.get_seq_length() == 7
@@ -91,7 +95,7 @@ def test_an_encoder_decoder_cache_continues_the_whole_batch(rig):
         following = net(
             encoder_outputs=(output.encoder_last_hidden_state,),
             decoder_input_ids=ids[:, 2:].to(rig.device(0)),
-            cache=output.past_key_values,
+            **{CACHE: output.past_key_values},
         ).logits
         expected = twin(source, decoder_input_ids=ids).logits[:, 2:]
     assert model.plan.sizes == (3, 1)
@@ -106,7 +110,7 @@ def test_a_cache_as_an_argument_is_split_and_left_alone(rig, build):
         expected = twin(ids).logits
         first = cache = model(ids[:, :6], use_cache=True).past_key_values
         for position in (6, 7):
-            output = model(ids[:, position, None], cache=cache)
+            output = model(ids[:, position, None], **{CACHE: cache})
             assert model.plan.sizes == (3, 1)
             same(output.logits[:, 0], expected[:, position], TOLERANCE)
             cache = output.past_key_values
@@ -116,6 +120,6 @@ def test_a_cache_as_an_argument_is_split_and_left_alone(rig, build):
 def test_an_empty_cache_is_refused(rig):
     """Every piece would append its own samples to the one object."""
     model, cache = rig.wrap(gpt2()), transformers.DynamicCache()
-    with pytest.raises(ValueError, match="argument 'cache'"):
-        model(torch.randint(1, 23, (4, 7)), cache=cache)
+    with pytest.raises(ValueError, match=f"argument '{CACHE}'"):
+        model(torch.randint(1, 23, (4, 7)), **{CACHE: cache})
     assert cache.get_seq_length() == 0

@@ -169,11 +169,12 @@ def test_module(rig, route, name):
         torch.manual_seed(1)
         return MODULES[name]()
 
-    net, twin = build(), build()
+    home = rig.device(0)  # CUDA's weight_norm differs from the CPU's by 1e-8
+    net, twin = build(), build().to(home)
     model = rig.wrap(net, loss_fn=nn.MSELoss())
     for size in (12, 7):
         x, y = rand(size, 6), rand(size, 5)
-        expected = F.mse_loss(twin(x), y)
+        expected = F.mse_loss(twin(x.to(home)), y.to(home))
         expected.backward()
         same(train(model, route, x, target=y), expected)
         assert 0 not in model.plan.sizes
