@@ -16,6 +16,7 @@ from balancedp.reduce.limits import fills_memory
 BUCKET_BYTES = 16 << 20
 ALIGNMENT = 256  # bytes; matrix kernels choose slower paths for less
 _ALONE_BYTES = 2 << 20  # from here on, packing costs more than a copy of its own
+_HALVES = (torch.float16, torch.bfloat16)
 
 kind_of = operator.attrgetter("__class__", "layout", "is_quantized", "is_nested")
 ORDINARY = {(kind, torch.strided, False, False) for kind in (Tensor, torch.nn.Parameter)}
@@ -64,7 +65,7 @@ class Bucket:
             allocate = torch.empty if full and not self.gaps else torch.zeros
             flat = allocate(self.length, dtype=dtype, device=device)
             slots = [slot for slot, t in zip(self.slots, tensors, strict=True) if t is not None]
-            foreach_copy_([flat.as_strided(*slot) for slot in slots], present)
+            copy_exactly([flat.as_strided(*slot) for slot in slots], present)
         return flat
 
     def _concatenate(self, parts: list[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -116,6 +117,19 @@ def lay_out(
         spanned = [stride for stride, length in zip(strides, shape, strict=True) if length > 1]
         bucket.contiguous &= spanned == sorted(spanned, reverse=True)
     return tuple(buckets)
+
+
+def copy_exactly(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """This keeps every bit, where the dtypes are equal.
+
+    CUDA's `_foreach_copy_` takes half precision through float32, which makes all NaNs alike.
+    Packed 4-bit weights may be stored in such a dtype.
+    """
+    targets, sources = list(targets), list(sources)
+    for k, source in enumerate(sources):
+        if source.dtype in _HALVES and targets[k].dtype is source.dtype:
+            targets[k], sources[k] = targets[k].view(torch.int16), source.view(torch.int16)
+    foreach_copy_(targets, sources)
 
 
 def is_dense(tensor: Tensor) -> bool:

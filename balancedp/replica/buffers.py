@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from balancedp._torch_compat import foreach_copy_, has_storage, version_of
+from balancedp._torch_compat import has_storage, version_of
 from balancedp.comm.copies import send
+from balancedp.comm.buckets import copy_exactly
 from balancedp.comm.flat_buffers import FlatBuffers, send_all
 from balancedp.comm.tensor_list import TensorList
 from balancedp.replica.replica import Replica
@@ -121,7 +122,7 @@ def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """This writes through `.data`: most are unchanged, and a live graph may have saved them."""
     with torch.inference_mode():  # it may write any tensor
         if tensors:
-            foreach_copy_([tensor.data for tensor in tensors], list(values))
+            copy_exactly([tensor.data for tensor in tensors], values)
 
 
 def is_writable(tensor: Tensor) -> bool:

@@ -92,9 +92,7 @@ def test_a_large_model_is_never_allocated(options, verdict, gibibytes, folder, c
     ],
 )
 def test_each_task_gets_a_batch_and_the_librarys_own_model(fields, kind, shape, folder):
-    with prepared(
-        ProfileRequest(folder(fields), batch_size=2), [FIRST]
-    ) as workload:
+    with prepared(ProfileRequest(folder(fields), batch_size=2), [FIRST]) as workload:
         net, (_, batch) = workload.module.eval(), workload.arguments(2)
     assert (type(net).__name__, workload.loss) == (kind, "the module's own")
     assert next(iter(batch.values())).shape == (2, *shape)

@@ -47,7 +47,8 @@ def train(device, route, options, accumulate):
     torch.manual_seed(0)
     data, net = texts(BATCH * (STEPS - 1) + 1, 60), Text()  # a rank gets none of the last batch
     twin = copy.deepcopy(net)
-    model = BalancedDistributedDataParallel(net.to(device), shares=[3, 1], **options)
+    device_ids = [device] if device.type == "cuda" else None
+    model = BalancedDistributedDataParallel(net.to(device), device_ids, shares=[3, 1], **options)
     optimizers = [torch.optim.Adam(each.parameters(), 0.01) for each in (net, twin)]
     sampler = model.batch_sampler(data, BATCH, shuffle=False)
     collate = list if route == "forward_backward_many" else padded
@@ -55,7 +56,7 @@ def train(device, route, options, accumulate):
         last = (k + 1) % accumulate == 0
         with contextlib.nullcontext() if last else model.no_sync():
             if route == "call":
-                model(**{key: value.to(device) for key, value in batch.items()})["loss"].backward()
+                model(**batch)["loss"].backward()
             elif route == "forward_backward":
                 model.forward_backward(**batch)
             else:

@@ -5,6 +5,7 @@ import torch
 from reference import both_routes, same, train, twins
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 from .available import library
 from .compare import (
@@ -136,7 +137,9 @@ def test_faster_rcnn_trains(rig, reduction):
     before = total()
     before.backward()
     assert model.plan.sizes == (3, 1)
-    sum(twin(images, targets).values()).backward()
+    home = rig.device(0)  # the bare module's gradient on CUDA is 7e-4 from its own on the CPU
+    moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(home), (images, targets))
+    sum(twin.to(home)(*moved).values()).backward()
     check_gradients(net, twin)
     optimizer.step()
     assert total() < before
