@@ -56,10 +56,10 @@ def gpu(tmp_path, monkeypatch):
 def test_the_simulated_run_gives_every_check_a_verdict(tmp_path):
     done = command("--simulated", "--limit", AMPLE, "--output", tmp_path)
     found, report = statuses(tmp_path), (tmp_path / "report.md").read_text()
-    assert set(re.findall(r"^\| (\d) \|", report, re.M)) == set("012345678")
+    assert set(re.findall(r"^\| (\d) \|", report, re.M)) == set("0123456789")
     assert done.returncode == any(status == "failed" for status, _ in found.values()), done.stderr
 
-    for name in ("kernel", "green"):
+    for name in ("kernel", "green", "virtual-tests", "nccl-tests"):
         status, reason = found.pop(name)
         assert status == "skipped" and "CUDA" in reason
     # The roofline is held against a time on the wall. It may fail, but only after its last step.

@@ -89,6 +89,7 @@ class OpMonitor(DispatchMode):
             self.refuse_collective()
         self._effects.forward_ad |= dual_level() > self._dual_level
         op = _describe(func)
+        self._effects.cudnn_attention |= op.name == "scaled_dot_product_cudnn_attention"
         looks = op.writes or op.random or op.rate or op.checked
         named = {**dict(zip(op.arguments, args, strict=False)), **kwargs} if looks else {}
         if op.checked:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from balancedp._torch_compat import has_storage, version_of
-from balancedp.comm.copies import send
 from balancedp.comm.buckets import copy_exactly
+from balancedp.comm.copies import send
 from balancedp.comm.flat_buffers import FlatBuffers, send_all
 from balancedp.comm.tensor_list import TensorList
 from balancedp.replica.replica import Replica

@@ -24,7 +24,7 @@ from .ranks import on_ranks
 
 
 class Text(nn.Module):
-    """It notes the tokens that it computes."""
+    """It notes the tokens that it computes in real passes."""
 
     computed = 0
 
@@ -33,7 +33,8 @@ class Text(nn.Module):
         self.embedding, self.head = nn.Embedding(9, 6).double(), nn.Linear(6, 9).double()
 
     def forward(self, input_ids, labels, attention_mask=None, cu_seq_lens_q=None):
-        Text.computed += input_ids.numel()
+        if not torch._C._len_torch_dispatch_stack():  # only probes are watched
+            Text.computed += input_ids.numel()
         return {"loss": token_loss(self.head(self.embedding(input_ids).tanh()), labels)}
 
 
@@ -156,7 +157,8 @@ def test_an_epoch_with_a_stand_in_counts_each_sample_once(form, ahead):
 @both_routes
 @on_ranks(2)
 def test_a_rank_trims_its_shard(rank, route):
-    data, (model, twin) = texts(97), wrapped(Text(), trim_padding=True, max_micro_batch=4)
+    options = {"trim_padding": True, "max_micro_batch": 4, "shares": [1, 1]}  # so no timing counts
+    data, (model, twin) = texts(97), wrapped(Text(), **options)
     sampler, computed = model.batch_sampler(data, 24, shuffle=False), []
     for k, batch in enumerate(DataLoader(data, batch_sampler=sampler, collate_fn=padded)):
         Text.computed, rows = 0, data[24 * k : 24 * k + 24]
@@ -165,7 +167,7 @@ def test_a_rank_trims_its_shard(rank, route):
         if route == "call":  # its value is the rank's own
             loss.backward()
         check(model, twin, None if route == "call" else loss, rows)
-    assert min(computed) < 0.8, computed  # some steps have probes too
+    assert max(computed[:-1]) < 0.8, computed  # the last batch has one sample
     rows = data[:5]
     batch = {key: value[: 5 * (1 - rank)] for key, value in padded(rows).items()}
     check(model, twin, model.forward_backward(**batch), rows)

@@ -51,6 +51,7 @@ def used(layer):
 
 def torchao(config, width=64):
     layer = nn.Linear(width, width)
+    config.set_inductor_config = False  # or it would switch TF32 on for every later test
     ao.quantize_(layer, config)
     return layer
 
@@ -161,7 +162,7 @@ def test_verify_agrees_at_a_tolerance_that_means_something(sim, kind):
     assert not model.verify(x, target=y).ok
 
 
-@main_kinds
+@pytest.mark.parametrize("kind", [*MAIN, "4-bit in floats"])
 def test_one_device_and_cpu_workers(rig, kind):
     for devices in (0,), (0, 1):
         net, twin = pair(LAYERS[kind], rig.device(0))

@@ -14,6 +14,8 @@ _CHECKS = {
     "doctor": "machine:doctor",
     "kernel-tests": "tests:kernel_and_hardware",
     "wrapper-tests": "tests:wrapper_memory_and_verify",
+    "virtual-tests": "tests:between_devices",
+    "nccl-tests": "tests:ranks",
     "indices": "indices:positions_as_targets",
     "rnn-dropout": "dropout:rnn_is_probed_and_replayed",
     "fused-dropout": "dropout:backward_is_held_still",

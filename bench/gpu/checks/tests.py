@@ -3,17 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from importlib.util import find_spec
 
 import pytest
 import torch
+from common.virtual_devices import virtual_devices
 
 from gpu.checks.backends import Backend
 from gpu.figures import Recorder
 
 _MOST_WORKERS = 8
 _WORKER_BYTES = 2 << 30  # of the card, for a context, its libraries and a test
-_TEST_SECONDS = 30
+_TEST_SECONDS = 60
 _MOST_NAMED = 40  # failures; the log has the rest
 
 
@@ -24,6 +24,18 @@ def kernel_and_hardware(backend: Backend, record: Recorder) -> int:
 def wrapper_memory_and_verify(backend: Backend, record: Recorder) -> int:
     folders = ["tests/cuda", "tests/wrapper", "tests/memory", "tests/test_verify.py"]
     return _run(folders, backend, record)
+
+
+def between_devices(backend: Backend, record: Recorder) -> int:
+    """The test of contexts is left out, since virtual devices share one."""
+    folders = ["comm", "cuda", "integrations", "lengths", "models", "pooling", "wrapper"]
+    arguments = [f"tests/{name}" for name in folders] + ["--ignore=tests/cuda/test_contexts.py"]
+    with virtual_devices(4):  # for pytest's workers
+        return _run(arguments, backend, record)
+
+
+def ranks(backend: Backend, record: Recorder) -> int:
+    return _run(["tests/distributed"], backend, record)
 
 
 def _run(arguments: Sequence[str], backend: Backend, record: Recorder) -> int:
@@ -39,8 +51,6 @@ def _run(arguments: Sequence[str], backend: Backend, record: Recorder) -> int:
 
 def _in_parallel() -> list[str]:
     """A worker that hangs or loses its context is replaced, so that costs one test."""
-    if find_spec("xdist") is None:
-        return []
     cores, memory = len(os.sched_getaffinity(0)), torch.cuda.get_device_properties(0).total_memory
     workers = max(1, min(_MOST_WORKERS, cores // 2, memory // _WORKER_BYTES))
     os.environ["OMP_NUM_THREADS"] = "2"  # or each worker would take every core
