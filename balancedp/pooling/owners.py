@@ -48,6 +48,8 @@ def spread(module: nn.Module, settings: Settings) -> None:
     params = _listed(module)
     owners = _survey(settings, params, module)
     targets = _targets(module, params, owners)
+    if torch.__version__ < "2.14":  # it warns, once, of any gradient that comes from another card
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
     fetch_in_forward(module, None)
     remove_hooks(module)
     if [id(p.tensor) for p in _listed(module)] != [id(p.tensor) for p in params]:

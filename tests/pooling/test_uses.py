@@ -315,6 +315,16 @@ def test_a_fixed_split_repeats_bit_for_bit(room):
 
 
 @both_routes
+def test_torch_has_no_warning_about_the_owners_streams(route):
+    net, twin = twins(tower(layers=4))
+    torch.set_warn_always(True)  # it would warn only once in a process
+    try:
+        check_steps(pooled(net, loss_fn=F.mse_loss), twin, route)
+    finally:
+        torch.set_warn_always(False)
+
+
+@both_routes
 def test_one_body_for_every_kind_of_device(rig, route):
     net, twin = twins(tower())
     devices = [rig.device(0), rig.device(1)]
