@@ -125,11 +125,16 @@ def copy_exactly(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     CUDA's `_foreach_copy_` takes half precision through float32, which makes all NaNs alike.
     Packed 4-bit weights may be stored in such a dtype.
     """
-    targets, sources = list(targets), list(sources)
-    for k, source in enumerate(sources):
-        if source.dtype in _HALVES and targets[k].dtype is source.dtype:
-            targets[k], sources[k] = targets[k].view(torch.int16), source.view(torch.int16)
-    foreach_copy_(targets, sources)
+    pairs = []
+    for target, source in zip(targets, sources, strict=True):
+        if kind_of(source) not in ORDINARY or source.is_neg():
+            target.copy_(source)
+        elif source.dtype in _HALVES and target.dtype is source.dtype:
+            pairs.append((target.view(torch.int16), source.view(torch.int16)))
+        else:
+            pairs.append((target, source))
+    if pairs:
+        foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 def is_dense(tensor: Tensor) -> bool:

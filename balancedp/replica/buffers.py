@@ -106,7 +106,7 @@ class BufferUpdates:
             olds, news = groups.setdefault(old.device, ([], []))
             olds.append(old)
             news.append(new)
-        with torch.inference_mode():
+        with torch.no_grad():
             copies = [(olds, send_all(news, device)) for device, (olds, news) in groups.items()]
 
         def write() -> None:
@@ -120,9 +120,9 @@ class BufferUpdates:
 
 def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """This writes through `.data`: most are unchanged, and a live graph may have saved them."""
+    targets = [tensor.data for tensor in tensors]  # torchao's refuse that in inference mode
     with torch.inference_mode():  # it may write any tensor
-        if tensors:
-            copy_exactly([tensor.data for tensor in tensors], values)
+        copy_exactly(targets, values)
 
 
 def is_writable(tensor: Tensor) -> bool:

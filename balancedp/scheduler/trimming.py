@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from balancedp.batch.padding import Padding
 from balancedp.batch.rules import Join, output_name
@@ -38,7 +39,8 @@ def slow_shapes(effects: SideEffects) -> Warnings:
         "takes a tenth of a second or more to prepare each. For speed, call "
         "torch.backends.cuda.enable_cudnn_sdp(False) before training."
     )
-    return (("cuDNN attention", text),) * effects.cudnn_attention
+    used = effects.cudnn_attention and torch.backends.cuda.cudnn_sdp_enabled()
+    return (("cuDNN attention", text),) if used else ()
 
 
 def why_untrimmed(request: Request, rules: TrimRules, spec: OutputSpec) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 import torch
-from common import cards
+from common import cards, virtual_devices
 
 
 class Kind(Enum):
@@ -54,6 +54,8 @@ def obstacle(rig: Rig) -> str | None:
     gpus, needed = torch.cuda.device_count(), {Kind.GPUS: 2, Kind.GREEN: 1}.get(rig.kind, 0)
     if gpus < needed:
         return f"the rig {rig.name!r} needs {needed} or more GPUs, but this machine has {gpus}"
+    if rig.kind is Kind.GREEN:
+        return virtual_devices.missing()
     if rig.kind is Kind.CPU and len(cores()) < 2:
         return f"the rig 'cpu' needs 2 cores to pin workers to, but has {len(cores())}"
     return None

@@ -207,6 +207,22 @@ def test_autocast(sim, kind, route):
     same_gradients(net, twin, HALF)
 
 
+@both_routes
+@pytest.mark.parametrize("device_ids", [(0,), (0, 1)])
+def test_a_torchao_weight_as_a_buffer(sim, device_ids, route):
+    def make():
+        layer = torchao(ao.Int8WeightOnlyConfig())
+        weight = layer.to(FIRST).weight.detach()
+        del layer.weight
+        layer.register_buffer("weight", weight)
+        return layer
+
+    net, twin = pair(make)
+    model = wrap(sim, net, device_ids=device_ids, shares=None, max_micro_batch=2)
+    for _ in range(2):
+        check_step(model, twin, route)
+
+
 def test_outliers_are_found_in_each_piece(sim):
     net, twin = pair(lambda: used(eight_bit(threshold=2.0)))
     x, _ = batch()
