@@ -167,7 +167,7 @@ def test_checks_run_offline(gpu):
     ("arguments", "text"),
     [
         (["--limit", AMPLE], "torch sees no CUDA device. Use --simulated"),
-        (["--items", "9"], "invalid choice"),
+        (["--items", "10"], "invalid choice"),
         (["--limit", "0"], "above 0, but is 0"),
         (["--output", __file__], "cannot write to --output"),
     ],
