@@ -60,10 +60,6 @@ class Prober:
         self._mismatches: set[Path] = set()
         self._tried_eager: set[Path] = set()
 
-    @property
-    def effects(self) -> SideEffects:
-        return self._known.effects
-
     def current(self) -> ProbeResult:
         """The first time that it is asked, this probes the batch if a probe is due."""
         if not self._consulted and self.result.due(self.units):

@@ -9,6 +9,8 @@ split ──> send ──┬─> compute on device 0 ─┬─> reduce ──> c
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from balancedp.planning.pieces import cut_shard
 from balancedp.request.request import Goal
 from balancedp.runtime.alone import AloneExecutor
@@ -65,6 +67,13 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
     request, schedule = call.request, record.schedule
     for key, text in schedule.warnings:
         call.warn(key, text)
+    if schedule.trims and call.effects.cudnn_attention and torch.backends.cuda.cudnn_sdp_enabled():
+        call.warn(
+            "cuDNN attention",
+            "trim_padding makes many shapes, and on this card torch uses cuDNN's attention, which "
+            "takes a tenth of a second or more to prepare each. For speed, call "
+            "torch.backends.cuda.enable_cudnn_sdp(False) before training.",
+        )
     if request.snapshot.compiled and not record.compiled:
         call.warn(
             "compiled",

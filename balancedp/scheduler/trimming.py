@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from balancedp.batch.padding import Padding
 from balancedp.batch.rules import Join, output_name
@@ -12,7 +11,6 @@ from balancedp.planning.footprint import UNLIMITED
 from balancedp.planning.lengths import Ints, deal_samples, rounded_up
 from balancedp.planning.plan import Granularity
 from balancedp.probe.padding import TrimRules
-from balancedp.probe.side_effects import SideEffects
 from balancedp.request.request import OutputSpec, Request
 from balancedp.scheduler.budget import has_room_to_reduce
 from balancedp.scheduler.dealing import Dealer, Warnings
@@ -31,16 +29,6 @@ def unprobed(rules: TrimRules) -> Warnings:
         "RoPE scaling. Pad batches only to their longest sample, or free some memory."
     )
     return (("unprobed lengths", text),) * rules.assumed
-
-
-def slow_shapes(effects: SideEffects) -> Warnings:
-    text = (
-        "trim_padding makes many shapes, and on this card torch uses cuDNN's attention, which "
-        "takes a tenth of a second or more to prepare each. For speed, call "
-        "torch.backends.cuda.enable_cudnn_sdp(False) before training."
-    )
-    used = effects.cudnn_attention and torch.backends.cuda.cudnn_sdp_enabled()
-    return (("cuDNN attention", text),) if used else ()
 
 
 def why_untrimmed(request: Request, rules: TrimRules, spec: OutputSpec) -> str | None:
@@ -125,8 +113,7 @@ def trimmed_schedule(
     ]
     if request.scale_loss is None and request.caller.grad:
         largest = [sum(needs[k]) if k in graphs else most for k, most in enumerate(largest)]
-    warnings = unprobed(rules) + slow_shapes(dealer.prober.effects)
-    schedule = dealer.schedule(deal, spec, budgets, footprint, largest, warnings)
+    schedule = dealer.schedule(deal, spec, budgets, footprint, largest, unprobed(rules))
     computed = sum(piece.tokens for own in deal for piece in own) / (request.size * full)
     reason = f"{schedule.reason}; trimming leaves {computed:.0%} of the padded batch"
     return replace(schedule, reason=reason, trims={0: rules}, holds_graphs=tuple(graphs))

@@ -21,13 +21,7 @@ from balancedp.request.request import Goal, OutputSpec
 from balancedp.scheduler.budget import DeviceBudget
 from balancedp.scheduler.dealing import Dealer, Warnings
 from balancedp.scheduler.schedule import Schedule, Strategy
-from balancedp.scheduler.trimming import (
-    kept_lengths,
-    slow_shapes,
-    unprobed,
-    untrimmed,
-    why_untrimmed,
-)
+from balancedp.scheduler.trimming import kept_lengths, unprobed, untrimmed, why_untrimmed
 
 _EXTERNAL = (
     "forward_backward_many cannot weight the gradient of a trainable tensor that is in neither the "
@@ -76,7 +70,7 @@ def _whole_batches(
                 trims[j], warnings = rules, warnings or unprobed(rules)
                 piece = _trimmed(piece, kept_lengths(request.paddings[j], rules), dealer)
         pieces.append(piece)
-    return pieces, trims, warnings + (slow_shapes(dealer.prober.effects) if trims else ())
+    return pieces, trims, warnings
 
 
 def _trimmed(piece: DealtPiece, kept: Ints, dealer: Dealer) -> DealtPiece:
