@@ -57,7 +57,9 @@ def _train(name: str, net: nn.Module, route: str, x: Tensor, y: Tensor, record: 
     (pieces,) = model.plan.micro_batches
     record.expect(f"{name}: pieces", f"{len(pieces)} of up to {max(pieces)}", len(pieces) > 1)
     refused = after["num_ooms"] - before["num_ooms"]
-    record.note(f"{name}: allocations refused in the first step", refused)
+    # cuDNN tries workspaces that do not fit when it first meets a shape, as in the bare module.
+    cudnn = x.is_cuda and isinstance(net[0], nn.Conv2d)
+    record.expect(f"{name}: allocations refused in the first step", refused, cudnn or not refused)
     allocated, reserved = (
         after[f"{kind}_bytes.all.peak"] - before[f"{kind}_bytes.all.current"]
         for kind in ("allocated", "reserved")
@@ -70,7 +72,6 @@ def _train(name: str, net: nn.Module, route: str, x: Tensor, y: Tensor, record: 
     # The cache may reserve all that is allowed, so only the allocated peak can be judged.
     record.expect(f"{name}: estimate", seen, ok=abs(estimate / allocated - 1) <= _MISESTIMATE)
 
-    # cuDNN tries workspaces that do not fit when it first meets a shape, as in the bare module.
     net.zero_grad()
     backward(model, route, x, y)
     refused = torch.accelerator.memory_stats(x.device)["num_ooms"] - after["num_ooms"]
