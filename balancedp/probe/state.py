@@ -134,6 +134,8 @@ class _DataFlow(DispatchMode):
         result = func(*args, **kwargs)
         outputs = _storages(tensors_in(result))
         name = "" if schema is None else schema.name
+        if "lift_fresh" in name:  # `torch.tensor` has made its input, unseen by any mode
+            inputs = set()
         only_form = name.startswith("aten::new_") or name.endswith("_like")
         self.read |= inputs
         if only_form or not inputs & self.from_samples:
