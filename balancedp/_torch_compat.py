@@ -36,6 +36,7 @@ flatten_dense = torch._C._nn.flatten_dense_tensors
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
 CAST = torch.ops.aten._to_copy.default  # what autocast's casts reach the dispatcher as
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from balancedp._torch_compat import foreach_mul_, shares_memory
 from balancedp.batch.rules import find_loss
 from balancedp.comm.copies import send
-from balancedp.comm.gradients import Gradients
+from balancedp.comm.gradients import Gradients, are_plain
 from balancedp.request.request import Request
 
 NO_GRADIENT = (
@@ -78,7 +79,18 @@ class _Deliver(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        factor, grads = None if ctx.factor is None else ctx.factor(grad), []
-        while ctx.box:  # one at a time, so that each is freed as its product appears
-            grads.append(ctx.box.pop() if factor is None else ctx.box.pop() * factor)
-        return None, None, None, *reversed(grads)
+        grads, ctx.box = ctx.box, []
+        if ctx.factor is not None:
+            _scale(grads, ctx.factor(grad))
+        return None, None, None, *grads
+
+
+def _scale(grads: list[Tensor], factor: Tensor) -> None:
+    own = []
+    for k, grad in enumerate(grads):
+        if are_plain([grad]) and not shares_memory(grad):
+            own.append(grad)
+        else:
+            grads[k] = grad * factor
+    if own:
+        foreach_mul_(own, factor)

@@ -145,6 +145,8 @@ class FusedPasses:
             last = start + size == shard.size and self._sender.has_buckets
             if last:
                 self.counted = current_stream(shard.device).record_event()
+            elif shard.cuts:  # a dealt piece is never retried alone
+                self.accumulator.add_in_backward()
             if loss is not None:
                 sending = self._sending(only=size == shard.size) if last else nullcontext()
                 with sending, self._summing():

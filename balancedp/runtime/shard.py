@@ -17,6 +17,8 @@ from balancedp.comm.incoming import IncomingParams
 from balancedp.replica.buffers import DeviceBuffers
 from balancedp.runtime.dealt import Cut
 
+_LARGE = 1 << 18  # elements; smaller gradients are added together, in one launch
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -69,6 +71,18 @@ class GradAccumulator:
             nodes = _KeepAccumulateGrad.apply(*self.leaves)
         yield
         del nodes
+
+    def add_in_backward(self) -> None:
+        """The next backward adds large gradients to their sums at once, and so holds no second set.
+
+        If that pass fails, those sums are lost.
+        """
+        for k, total in enumerate(self.sums):
+            if total is None or total.numel() < _LARGE or not are_plain([total]):
+                continue
+            leaf = self.leaves[k]
+            if total.dtype == leaf.dtype and total.itemsize >= 4 and not shares_memory(total):
+                leaf.grad, self.sums[k] = total, None
 
     def take(self, positions: Sequence[int]) -> Gradients | None:
         """This gives up some totals during the last piece's backward, if that has reached them all.
