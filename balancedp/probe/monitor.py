@@ -104,8 +104,8 @@ class OpMonitor(DispatchMode):
         else:
             result = self._draw(func, op, named) if op.random else func(*args, **kwargs)
         for tensor in [result] if isinstance(result, Tensor) else tensors_in(result):
-            # A view of a weight that is stored in 8 bits rounds nothing.
-            if tensor.is_floating_point() and (op.allocates or tensor.itemsize > 1):
+            # A view rounds nothing, and may show packed weights that only look like floats.
+            if tensor.is_floating_point() and (op.allocates or op.writes):
                 self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
             if op.allocates and self._own is not None:
                 self._own.add(storage_id(tensor))

@@ -152,6 +152,14 @@ def test_evaluation_and_then_training(sim, kind, mode):
     check_step(model, twin)
 
 
+def test_verify_is_as_strict_where_packed_weights_look_like_floats(sim):
+    model = wrap(sim, pair(LAYERS["4-bit in floats"])[0])
+    model.module.register_forward_hook(lambda _, args, out: out + out.mean(0) / 50)
+    x, y = batch()
+    verdict = model.verify(x, target=y)
+    assert not verdict.ok and verdict.gradient_error < 0.05  # bfloat16 would allow that much
+
+
 @every_kind
 def test_verify_agrees_at_a_tolerance_that_means_something(sim, kind):
     x, y = batch()
