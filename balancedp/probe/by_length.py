@@ -83,7 +83,9 @@ class LengthProber(Prober):
                 known = seen
             elif not is_out_of_memory(seen):  # the real pass will say more
                 return TrimRules()
-            elif known.offered == padding.followers and wants(again=False):
+            elif known.offered != padding.followers:
+                return TrimRules(lacks_memory=True)
+            elif wants(again=False):
                 self._trims[loss_inside] = known
                 return known.assuming(padding)
         self._trims[loss_inside] = known

@@ -46,6 +46,7 @@ class TrimRules:
     nonzero: frozenset[Path] = frozenset()  # the outputs that have had values in their padding
     refusal: str | None = None  # why nothing may be trimmed
     assumed: bool = False  # the ranges reach further than any probe, for one call
+    lacks_memory: bool = False  # for a first probe, in one call
     calls: int = 0
     failures: int = 0  # calls that had to run again with their padding
 

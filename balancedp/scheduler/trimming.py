@@ -16,6 +16,11 @@ from balancedp.scheduler.budget import has_room_to_reduce
 from balancedp.scheduler.dealing import Dealer, Warnings
 from balancedp.scheduler.schedule import Schedule
 
+_NO_ROOM = (
+    "no device has room to compare one sample with and without its padding. Pad batches only to "
+    "their longest sample, or free some memory"
+)
+
 
 def untrimmed(why: str) -> Warnings:
     text = f"trim_padding trims nothing, because {why}. The results are as without it."
@@ -34,6 +39,8 @@ def unprobed(rules: TrimRules) -> Warnings:
 def why_untrimmed(request: Request, rules: TrimRules, spec: OutputSpec) -> str | None:
     if request.snapshot.batch_norm:
         return "BatchNorm's statistics include the padding"
+    if rules.lacks_memory:
+        return _NO_ROOM
     if rules.refusal is not None:
         return f"the module depends on its padding: {rules.refusal}"
     for path in {*spec.rules, *(path for path, dims in rules.outputs.items() if dims)}:

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import simgpu
@@ -9,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory.scarcity import limit, never_out_of_memory, out_of_memory
+from memory.scarcity import limit, never_out_of_memory, out_of_memory, peak_during
 from models.available import library, pretrained
-from reference import both_routes, check_call, mlp, rand, same, same_gradients, train, twins
+from reference import Around, both_routes, check_call, mlp, rand, same, same_gradients, train, twins
 from torch import nn
 
 from balancedp import BalancedDataParallel
@@ -379,6 +380,26 @@ def test_a_length_that_no_probe_has_room_for_is_trimmed_with_a_warning(sim):
         check(model, twin, "forward_backward", batch)
 
 
+def test_a_first_probe_with_no_room_trims_nothing_and_says_so(sim):
+    def body(self, input_ids, attention_mask, labels):
+        if (
+            short_of_memory
+            and torch._C._len_torch_dispatch_stack()
+            and input_ids.shape[1] < LONGEST
+        ):
+            raise out_of_memory()
+        return tagger(self, input_ids, attention_mask, labels)
+
+    (net, twin, passes), batch, short_of_memory = build(body), padded(), True
+    model = sim.wrap(net, trim_padding=True)
+    with pytest.warns(UserWarning, match="trims nothing, because no device has room to compare"):
+        check(model, twin, "forward_backward", batch)
+    assert {length for *_, length in passes} == {LONGEST}
+    short_of_memory = False
+    check(model, twin, "forward_backward", batch)
+    assert min(length for *_, length in passes) < LONGEST / 2
+
+
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
 def test_rope_scaling_is_noticed_even_in_half_precision(sim, kind):
     transformers = library("transformers")
@@ -502,6 +523,49 @@ def test_a_pass_that_runs_out_of_memory_makes_smaller_pieces(sim):
     net, twin, passes = build(body)
     check(sim.wrap(net, trim_padding=True), twin, "forward_backward", padded())
     assert min(length for *_, length in passes) < LONGEST / 2
+
+
+def wide_tagger(self, input_ids, attention_mask, labels):
+    """Its gradients are large, and the last two are views of one tensor."""
+    if not torch._C._len_torch_dispatch_stack():
+        self.passes.append(len(input_ids))
+    words, *layers, first, second = self.net
+    x = words[input_ids]
+    for weight in layers:
+        x = (x @ weight).tanh()
+        if len(self.passes) == self.fails_in > 0 and weight is layers[4]:
+            x.register_hook(mock.Mock(side_effect=out_of_memory()))
+    return F.cross_entropy((x @ (first[None] + second[None]))[..., :11].mT, labels)
+
+
+def wide(fails_in=0):
+    weights = nn.ParameterList(rand(512, 512) / 20 for _ in range(12))
+    net, twin = twins(Around(wide_tagger, weights))
+    net.passes, net.fails_in, twin.passes, twin.fails_in = Log(), fails_in, Log(), 0
+    return net, twin
+
+
+class Log(list):
+    """Replicas share it, since it is no plain list."""
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("fails_in", [0, 3])
+def test_large_gradients_add_up_over_the_pieces(rig, devices, fails_in):
+    net, twin = wide(fails_in)
+    model = rig.wrap(net, range(devices), [1] * devices, trim_padding=True, max_micro_batch=3)
+    check(model, twin, "forward_backward", padded())
+    assert (sum(net.passes) > 24) == bool(fails_in)
+
+
+def test_later_pieces_hold_no_second_set_of_large_gradients(sim):
+    net, _ = wide()
+    model, batch = sim.wrap(net, (0,), None, trim_padding=True, max_micro_batch=4), padded(12, 16)
+    for _ in range(2):  # the third call has no probe
+        model.forward_backward(**batch)
+    model.zero_grad()
+    gradients = sum(p.nbytes for p in net.parameters())
+    assert peak_during(lambda: model.forward_backward(**batch), 0) < 1.6 * gradients
 
 
 def test_a_decoders_labels_have_lengths_of_their_own(sim):
