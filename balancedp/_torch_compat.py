@@ -414,6 +414,11 @@ def never_compiled(function: F) -> F:
     return cast(F, torch._compile._disable_dynamo(function))
 
 
+def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
+    """A version follows every edit, except, from Python 3.12 on, an empty dict's `update`."""
+    return list(map(torch._C._dynamo.guards.dict_version, dicts))
+
+
 def compiled_only_inline(function: F) -> F:
     """The compiler follows `function` from compiled code, but never starts a graph in it."""
     frames = torch._C._dynamo.eval_frame

@@ -129,7 +129,8 @@ def test_operations_on_lists():
     compat.foreach_add_(tensors, 1)
     compat.foreach_add_(tensors, tensors)
     compat.foreach_lerp_(tensors, [torch.zeros(1, 2), torch.zeros(1)], [0.5, 0.25])
-    assert compat.flatten_dense(tensors).tolist() == [2, 2, 6]
+    compat.foreach_mul_(tensors, torch.tensor(2.0, dtype=torch.float64))
+    assert compat.flatten_dense(tensors).tolist() == [4, 4, 12]
 
 
 def test_an_operation_shows_its_schema_and_its_generator_to_a_mode():
@@ -671,3 +672,14 @@ def test_the_innermost_function_mode():
     with torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode() as inner:
         assert compat.innermost_function_mode() is inner
     assert compat.innermost_function_mode() is None
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda d: d.update(a=[]), lambda d: d.update(b=1), lambda d: d.pop("a"), dict.clear]
+)
+def test_a_dicts_version_follows_its_entries(edit):
+    dicts = [{"a": []}, {"a": []}]
+    before = compat.dict_versions(dicts)
+    edit(dicts[1])
+    after = compat.dict_versions(dicts)
+    assert after[0] == before[0] and after[1] != before[1]

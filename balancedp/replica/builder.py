@@ -47,7 +47,7 @@ class ReplicaBuilder:
         self.referring = [(k, each.references) for k, each in enumerate(records) if each.references]
         self._kinds = list(map(type, modules))
         self._scripted = [(k, modules[k]) for k, each in enumerate(records) if each.scripted]
-        self._hooked = [(k, each.attributes) for k, each in enumerate(records) if each.hooked]
+        self.hooked = [(k, each.attributes) for k, each in enumerate(records) if each.hooked]
         self._attributes = [record.attributes | {IS_REPLICA: True} for record in records]
         # Each module's parameters, then each one's buffers, then each one's children.
         tables = [record.tables[kind] for kind in range(len(TABLES)) for record in records]
@@ -90,7 +90,7 @@ class ReplicaBuilder:
         tables = map(copies.tables.__getitem__, owners)
         _run(map(operator.setitem, tables, names, map(objects.__getitem__, fillings)))
         # Some modules add hooks to themselves in forward, which must not pile up on the original.
-        for position, hooks in self._hooked:
+        for position, hooks in self.hooked:
             copies.attributes[position].update({name: hooks[name].copy() for name in HOOK_TABLES})
         for position, _ in self._scripted:
             for table in copies.tables[position :: len(copies.modules)]:

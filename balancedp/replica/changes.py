@@ -14,7 +14,6 @@ from torch import Tensor
 from balancedp._torch_compat import HOOK_TABLES, TABLES, buffers_of
 from balancedp.batch.tree import parts, remake
 from balancedp.batchnorm.pooling import is_statistic
-from balancedp.replica.imprint import Imprint
 from balancedp.replica.replica import Replica
 from balancedp.replica.snapshot import RNN_PREFIX, ModuleSnapshot
 from balancedp.replica.stored import StoredTensor
@@ -86,17 +85,17 @@ class ChangeTracker:
             lambda tensor: before_write(positions[id(tensor)]),
             compiled=compiled,
         )
-        modules = replica.modules.__getitem__
-        tables = [*map(vars, map(modules, snapshot.unscripted))]
-        tables += map(buffers_of, map(modules, snapshot.unscripted))
-        self._imprint = Imprint(tables + [each for _, _, each in replica.containers], len(tables))
+        self._imprint = replica.imprint
 
     def changes(self) -> list[Change]:
         snapshot, count, found = self._snapshot, len(self._snapshot.unscripted), []
+        containers = self._replica.containers
+        first_container = len(self._imprint.containers) - len(containers)
         for k, key, old, new in self._imprint.edits():
-            if k >= 2 * count:
-                name, original, _ = self._replica.containers[k - 2 * count]
+            if k >= first_container:
+                name, original, _ = containers[k - first_container]
                 found.append(Change(name, original, key, old, new, False, is_entry=True))
+            if k >= 2 * count:
                 continue
             position, is_buffer = snapshot.unscripted[k % count], k >= count
             module = snapshot.modules[position]

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, takewhile
 from typing import Any
 
+from balancedp._torch_compat import dict_versions
+
 CONTAINERS = frozenset({list, deque, set, dict, OrderedDict, defaultdict, Counter})
 MISSING: Any = object()
 Edit = tuple[int, Any, Any, Any]  # the container's position, a key, the old and the new entry
@@ -25,10 +27,12 @@ class Imprint:
         views = (each.values() if isinstance(each, dict) else each for each in others)
         return chain.from_iterable(chain(map(dict.values, known), views))
 
+    def _has_same_entries(self) -> bool:
+        return all(map(operator.is_, self._entries(), self._before))
+
     def edits(self) -> Iterator[Edit]:
         """Where there are no keys, the key is a position and the entries are all from there on."""
-        resized = self._lengths != list(map(len, self.containers))
-        if not (resized or any(map(operator.is_not, self._entries(), self._before))):
+        if self._lengths == list(map(len, self.containers)) and self._has_same_entries():
             return
         starts = list(accumulate(self._lengths, initial=0))
         for k, now in enumerate(self.containers):
@@ -44,6 +48,22 @@ class Imprint:
             for key in before | now:
                 if (old := before.get(key, MISSING)) is not (new := now.get(key, MISSING)):
                     yield k, key, old, new
+
+
+class VersionedImprint(Imprint):
+    """This imprint reads its dicts' entries again only if their versions have changed.
+
+    It is for dicts of our own making, since an instance may store attributes past its dict.
+    """
+
+    def __init__(self, dicts: Sequence[dict[Any, Any]], others: Sequence[Any]) -> None:
+        super().__init__([*dicts, *others], len(dicts))
+        self._versions, self._others = dict_versions(dicts), Imprint(others)
+
+    def _has_same_entries(self) -> bool:
+        if self._versions == dict_versions(self.containers[: self._dicts]):
+            return self._others._has_same_entries()
+        return super()._has_same_entries()
 
 
 def put(container: Any, key: Any, value: Any) -> Any:

@@ -27,17 +27,20 @@ class ModuleCopies:
         self.hook_tables, self.thread = hook_tables, threading.get_ident()
         self._dicts = [*attributes, *tables]
         self._contents = list(map(dict.copy, self._dicts))
-        self._form = self._now()
+        self._kinds, self._counts = list(map(type, modules)), self._reference_counts()
+
+    def are_intact(self) -> bool:
+        """This is true if each still has its class and its `__dict__`."""
+        same_dicts = map(operator.is_, map(vars, self.modules), self.attributes)
+        return self._kinds == list(map(type, self.modules)) and all(same_dicts)
 
     def reset(self) -> bool:
         """This is false if they are still in use, as by a checkpoint, or have become others."""
-        if self._now() != self._form or any(
-            map(operator.is_not, map(vars, self.modules), self.attributes)
-        ):
+        if self._counts != self._reference_counts() or not self.are_intact():
             return False
         deque(map(dict.clear, self._dicts), maxlen=0)
         deque(map(dict.update, self._dicts, self._contents), maxlen=0)
         return True
 
-    def _now(self) -> tuple[list[int], list[type]]:
-        return list(map(sys.getrefcount, self.modules)), list(map(type, self.modules))
+    def _reference_counts(self) -> list[int]:
+        return list(map(sys.getrefcount, self.modules))

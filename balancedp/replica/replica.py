@@ -1,22 +1,23 @@
 """This module copies the user's module, as it is now, around other tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
-from balancedp._torch_compat import RNN_PARAMS, TABLES, uncompiled
+from balancedp._torch_compat import HOOK_TABLES, RNN_PARAMS, TABLES, buffers_of, uncompiled
+from balancedp.comm.gradients import are_plain
 from balancedp.replica.arriving import ArrivingParams, Replacements
-from balancedp.replica.imprint import put
+from balancedp.replica.imprint import Imprint, VersionedImprint, put
 from balancedp.replica.module_copies import ModuleCopies
 from balancedp.replica.rebind import PLAIN, rebind
 from balancedp.replica.snapshot import ModuleSnapshot
 
 
 class Replica:
-    """A replica is a copy of the module that serves one pass.
+    """A replica is a copy of the module. It serves one pass, or several that leave it unchanged.
 
     Its `parameters()` are `params`, but for quantized weights, whose parts those are.
     """
@@ -69,6 +70,36 @@ class Replica:
             attributes = vars(self.modules[k])
             attributes[TABLES[0]] = ArrivingParams(attributes[TABLES[0]], positions, wait)
 
+    @cached_property
+    def imprint(self) -> Imprint:
+        """The imprint has all that a pass could edit, as it was when this was first read.
+
+        It starts with the unscripted modules' attributes and then their buffers, and it ends with
+        the `containers`.
+        """
+        assert self._copies is not None
+        modules = list(map(self.modules.__getitem__, self._snapshot.unscripted))
+        count, tables = len(self.modules), self._copies.tables
+        dicts = [*map(vars, modules), *map(buffers_of, modules), *tables[:count], *tables[-count:]]
+        hooked = (vars(self.modules[k]) for k, _ in self._builder.hooked)
+        others = [attributes[name] for attributes in hooked for name in HOOK_TABLES]
+        rebound = (attributes[name] for attributes, name in self._rebound)
+        others += [each for each in rebound if isinstance(each, list | dict)]
+        return VersionedImprint(dicts, others + [each for _, _, each in self.containers])
+
+    def can_run_again(self) -> bool:
+        """This is true if, given `fresh_buffers`, it would be the same as a new replica."""
+        copies = self._copies
+        if copies is None or len(self._snapshot.unscripted) < len(self.modules):
+            return False
+        intact = copies.are_intact() and not any(copies.hook_tables)
+        return intact and are_plain(list(self.buffers)) and not any(self.imprint.edits())
+
+    def fresh_buffers(self, values: Sequence[Tensor]) -> None:
+        """Some kernels write without a trace, so even buffers that seem unchanged are replaced."""
+        for buffer, value in zip(self.buffers, values, strict=True):
+            buffer.data = value
+
     @property
     def cyclic(self) -> bool:
         """A cyclic replica may refer to itself, and so keep its tensors until `release`."""
@@ -81,6 +112,7 @@ class Replica:
         copies, self._copies, self._rebound = self._copies, None, []
         if copies is not None:
             del self.module, self.modules, self.loss_fn, self.containers
+            vars(self).pop("imprint", None)
             self._builder.keep(copies)
 
     def _rebind_entries(self, replacements: dict[int, Any]) -> set[int]:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from balancedp.batch.rules import Piece
-from balancedp.batch.split import Leaves
 from balancedp.batch.tree import map_tensors
 from balancedp.batchnorm.pooling import BatchNormStats
 from balancedp.comm.copies import send
@@ -69,8 +68,9 @@ def forward_piece(
     around: Around = contextlib.nullcontext,
     *,
     compiled: bool = False,
+    reused: Replica | None = None,
 ) -> tuple[Piece, Replica]:
-    """This is one forward pass of a new replica, from buffers and inputs as the call found them."""
+    """This is one forward pass of a replica, from buffers and inputs as the call found them."""
 
     def own_copy(tensor: Tensor) -> Tensor:
         return tensor.clone() if tensor.device == shard.device else send(tensor, shard.device)
@@ -86,10 +86,14 @@ def forward_piece(
     if shard.access is not None:
         shard.access.fetcher.begin_pass()
         params = for_one_pass(params)
-    replica = Replica(request.snapshot, params, buffers, compiled=compiled)
+    replica = reused or Replica(request.snapshot, params, buffers, compiled=compiled)
     piece = Piece(shard.device_index, shard.start + start, size, None)
     try:
-        _await_params(shard.incoming, replica, leaves)
+        shard.incoming.begin_pass(replica.params, leaves)
+        if reused is None:
+            _await_params(shard.incoming, replica)
+        else:
+            reused.fresh_buffers(buffers)
         with around(replica):
             request.run(spec, replica, leaves, piece)
         if shard.access is not None:
@@ -104,8 +108,7 @@ def forward_piece(
     return piece, replica
 
 
-def _await_params(incoming: IncomingParams, replica: Replica, leaves: Leaves) -> None:
-    incoming.begin_pass(replica.params, leaves)
+def _await_params(incoming: IncomingParams, replica: Replica) -> None:
     if (arrivals := incoming.arrivals) is None:
         return
     if len(broadcasts := set(arrivals.groups.values())) > 1:
@@ -124,6 +127,8 @@ class DeviceStep:
     report: WorkerReport
     stop: threading.Event  # another worker has failed
     compiled: bool
+    _changed: bool = False  # the latest forward pass has left something on its replica
+    _kept: Replica | None = None  # for the next piece
 
     def each_piece(
         self, run: Callable[[int, int], T], *, elastic: bool, spoilt: Callable[[], bool] = bool
@@ -132,6 +137,14 @@ class DeviceStep:
 
         A failed piece has `spoilt` the step if some of its gradients are in the owners' sums.
         """
+        try:
+            return self._each_piece(run, elastic, spoilt)
+        finally:
+            self._release_kept()
+
+    def _each_piece(
+        self, run: Callable[[int, int], T], elastic: bool, spoilt: Callable[[], bool]
+    ) -> list[T]:
         index, schedule, report = self.shard.device_index, self.schedule, self.report
         queue, budget = deque(schedule.plan.micro_batches[index]), schedule.budgets[index]
         results, start, second_chance = [], 0, True
@@ -199,13 +212,16 @@ class DeviceStep:
                 yield
             piece = Piece(shard.device_index, shard.start + start, size, None)
             piece.batch = shard.cuts[start].piece.batch if shard.cuts else 0
-            changes.absorb(self._collect(replica, tracker.changes(), piece))
+            self._changed = bool(found := tracker.changes())
+            changes.absorb(self._collect(replica, found, piece))
 
+        if self._kept and not (self._kept.params is shard.params and self._kept.can_run_again()):
+            self._release_kept()
         counted = self._shows_memory(start)
         began, before = time.perf_counter(), allocated_memory(shard.device) if counted else 0
         try:
             piece, replica = forward_piece(
-                request, spec, shard, start, size, track, compiled=self.compiled
+                request, spec, shard, start, size, track, compiled=self.compiled, reused=self._kept
             )
         except _ConstantWritten:
             raise ReplanError from None
@@ -231,10 +247,21 @@ class DeviceStep:
             updates = BufferUpdates(snapshot, replica, skip, self.call.effects.written)
         return piece, replica, partial(self._accept, stats, updates, changes)
 
+    def keep(self, replica: Replica) -> None:
+        """The next piece may run on this replica, whose backward pass is over."""
+        self._kept = replica
+        if self._changed or self.shard.access is not None:
+            self._release_kept()
+
     def detached(self, value: Any) -> Any:
         """The result has no graph, and leaves the device if that has no room for it."""
         device = None if self.shard.resident else self.call.request.settings.output_device
         return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
+
+    def _release_kept(self) -> None:
+        if self._kept is not None:
+            self._kept.release()
+            self._kept = None
 
     def _timed(self, run: Callable[[int, int], T], start: int, size: int) -> T:
         self.report.timers.append(timer := Timer(self.shard.device))

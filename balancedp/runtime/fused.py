@@ -158,9 +158,9 @@ class FusedPasses:
             self.accumulator.discard()
             self._sender.discard()
             self._flush()
-            raise
-        finally:
             replica.release()
+            raise
+        self.step.keep(replica)
         self._kept = self._to_owners.count if self._to_owners else 0
         self._accept(count, accept)
         return piece
