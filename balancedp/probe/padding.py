@@ -126,10 +126,9 @@ class PaddingProbe:
             )
             for skipped in range(0 if done or known.refusal else _TRIES):
                 starts, kept = self._shortest(axes, tokens, skipped)
-                with contextlib.suppress(BlankError):
-                    if kept not in tried:
-                        known = self._look(known, starts, kept, device, effects)
-                    tried.append(kept)
+                seen = known if kept in tried else self._look(known, starts, kept, device, effects)
+                if seen is not None:
+                    known, tried = seen, [*tried, kept]
                     break
         ranges = dict(known.ranges)
         for k in wanted.intersection(rows, known.covering(padding)) if tried else ():
@@ -143,7 +142,8 @@ class PaddingProbe:
         kept: list[int],
         device: torch.device,
         effects: SideEffects,
-    ) -> TrimRules:
+    ) -> TrimRules | None:
+        """The result is None if these samples' loss is blank, and so shows nothing."""
         padding, refusal = self._padding, None
         axes = [k for k, full in enumerate(padding.full) if kept[k] < full]
         for followers in dict.fromkeys([known.followers or known.offered, padding.certain]):
@@ -156,6 +156,8 @@ class PaddingProbe:
                 return known
             try:
                 outputs, nonzero = self._compare(starts, longest, short, followers, device, effects)
+            except BlankError:
+                return None
             except DependsError as error:
                 refusal = refusal or str(error)
                 continue

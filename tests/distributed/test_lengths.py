@@ -87,6 +87,21 @@ def test_a_window_of_any_length_has_one_all_reduce(rank, counts, reduction):
     assert buckets == [0, 0]
 
 
+@pytest.mark.parametrize("pieces", [1, 3])
+@on_ranks(2)
+def test_large_gradients_that_share_memory_are_added_and_scaled_once(rank, pieces):
+    def body(self, x):
+        first, second, third = self.net
+        return (x * third + (first[None] + second[None])).sin().mean()
+
+    model, twin = wrapped(Around(body, nn.ParameterList(rand(2**18) for _ in range(3))))
+    x = rand(3 * pieces, 2**18)
+    own = x[pieces:].split(2) if rank else x[:pieces].split(1)
+    model.forward_backward_many([(each,) for each in own], loss_scale=0.5)
+    (twin(x) / 2).backward()
+    same_gradients(model.module, twin)
+
+
 @on_ranks(2)
 def test_a_window_without_labels_counts_for_nothing():
     def guarded(output, target):
