@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 from torch.utils import _python_dispatch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -203,6 +204,11 @@ def is_transformed() -> bool:
         or torch._C._are_functorch_transforms_active()
         or dual_level() >= 0
     )
+
+
+def parametrization_caches() -> int:
+    """This counts the open `parametrize.cached()` contexts, whose one cache all threads share."""
+    return parametrize._cache_enabled
 
 
 def dual_level() -> int:

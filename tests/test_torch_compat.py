@@ -167,6 +167,12 @@ def test_tracers_and_transforms_are_noticed():
     assert seen == [False, True, True, True]
 
 
+def test_open_caches_of_parametrizations_are_counted():
+    with nn.utils.parametrize.cached():
+        assert compat.parametrization_caches() == 1
+    assert compat.parametrization_caches() == 0
+
+
 def test_jvp_opens_a_dual_level():
     seen = [compat.dual_level()]
     torch.func.jvp(

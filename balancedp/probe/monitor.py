@@ -15,6 +15,7 @@ from balancedp._torch_compat import (
     generator_id,
     in_backward,
     in_checkpoint,
+    parametrization_caches,
     schema_of,
     storage_id,
 )
@@ -51,6 +52,7 @@ class OpMonitor(DispatchMode):
         self.wrote_outside = False  # to something that is not a parameter
         self._effects, self._own, self._still = effects, own, still
         self._precision, self._dual_level = contextlib.ExitStack(), dual_level()
+        self._caches = parametrization_caches()
         self.written: set[int] = set()  # storages
         self._draws_left = _MOST_DRAWS if still else 0
         self._owners: dict[int, list[int]] = {}
@@ -88,6 +90,7 @@ class OpMonitor(DispatchMode):
         if "c10d" in getattr(func, "namespace", ""):
             self.refuse_collective()
         self._effects.forward_ad |= dual_level() > self._dual_level
+        self._effects.caches_weights |= parametrization_caches() > self._caches
         op = _describe(func)
         self._effects.cudnn_attention |= op.name == "scaled_dot_product_cudnn_attention"
         looks = op.writes or op.random or op.rate or op.checked

@@ -35,6 +35,7 @@ class SideEffects:
     needs_storage: bool = False  # a kernel of its own takes a weight's address
     eventful: frozenset[int] = frozenset()  # the modules that make scalars in a window, by position
     forward_ad: bool = False  # it opens a dual level, which all threads share
+    caches_weights: bool = False  # in parametrize's cache, which all threads share too
     cudnn_attention: bool = False  # which builds a graph for each new shape
 
     def fetchable(self, positions: frozenset[int]) -> frozenset[int]:

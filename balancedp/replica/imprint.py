@@ -27,24 +27,29 @@ class Imprint:
         views = (each.values() if isinstance(each, dict) else each for each in others)
         return chain.from_iterable(chain(map(dict.values, known), views))
 
+    def is_current(self) -> bool:
+        """This is true if the containers have the very same keys and entries, in the same order."""
+        return self._lengths == list(map(len, self.containers)) and self._has_same_entries()
+
     def _has_same_entries(self) -> bool:
-        return all(map(operator.is_, self._entries(), self._before))
+        same_keys = map(operator.is_, chain.from_iterable(self.containers), self._keys)
+        return all(map(operator.is_, self._entries(), self._before)) and all(same_keys)
 
     def edits(self) -> Iterator[Edit]:
         """Where there are no keys, the key is a position and the entries are all from there on."""
-        if self._lengths == list(map(len, self.containers)) and self._has_same_entries():
+        if self.is_current():
             return
         starts = list(accumulate(self._lengths, initial=0))
         for k, now in enumerate(self.containers):
-            values = self._before[starts[k] : starts[k + 1]]
-            held = now.values() if isinstance(now, dict) else now
-            if len(now) == len(values) and all(map(operator.is_, held, values)):
+            keys, values = (each[starts[k] : starts[k + 1]] for each in (self._keys, self._before))
+            held = chain(now, now.values() if isinstance(now, dict) else now)
+            if len(now) == len(values) and all(map(operator.is_, held, keys + values)):
                 continue
             if not isinstance(now, dict):
                 start = sum(takewhile(bool, map(operator.is_, now, values)))
                 yield k, start, list(values[start:]), list(now)[start:]
                 continue
-            before = dict(zip(self._keys[starts[k] : starts[k + 1]], values, strict=True))
+            before = dict(zip(keys, values, strict=True))
             for key in before | now:
                 if (old := before.get(key, MISSING)) is not (new := now.get(key, MISSING)):
                     yield k, key, old, new

@@ -7,7 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from balancedp._torch_compat import HOOK_TABLES, RNN_PARAMS, TABLES, buffers_of, uncompiled
+from balancedp._torch_compat import (
+    HOOK_TABLES,
+    RNN_PARAMS,
+    TABLES,
+    buffers_of,
+    has_grad_hook,
+    uncompiled,
+)
 from balancedp.comm.gradients import are_plain
 from balancedp.replica.arriving import ArrivingParams, Replacements
 from balancedp.replica.imprint import Imprint, VersionedImprint, put
@@ -93,7 +100,7 @@ class Replica:
         if copies is None or len(self._snapshot.unscripted) < len(self.modules):
             return False
         intact = copies.are_intact() and not any(copies.hook_tables)
-        return intact and are_plain(list(self.buffers)) and not any(self.imprint.edits())
+        return intact and all(map(_has_only_values, self.buffers)) and self.imprint.is_current()
 
     def fresh_buffers(self, values: Sequence[Tensor]) -> None:
         """Some kernels write without a trace, so even buffers that seem unchanged are replaced."""
@@ -133,6 +140,12 @@ class Replica:
             else:
                 put(own, 0, new)
         return free
+
+
+def _has_only_values(buffer: Tensor) -> bool:
+    if not are_plain([buffer]) or buffer.requires_grad:
+        return False
+    return buffer.grad is None and not (vars(buffer) or has_grad_hook(buffer))
 
 
 def _wait_for_parts(

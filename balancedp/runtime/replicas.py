@@ -321,7 +321,8 @@ class ReplicaSet:
         sharing = len(set(self.devices.values())) < len(self.devices)
         if "cpu" in effects.draws_in_checkpoint or (effects.draws_in_checkpoint and sharing):
             return True
-        if effects.forward_ad or effects.race_in_backward(self.devices.values()):
+        shares_state = effects.forward_ad or effects.caches_weights
+        if shares_state or effects.race_in_backward(self.devices.values()):
             return True
         if self._schedule.recomputed:
             return effects.draws_on_host or sharing

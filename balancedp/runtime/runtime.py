@@ -29,6 +29,7 @@ from balancedp.scheduler.budget import pooling_advice
 from balancedp.scheduler.memory import MemoryPlanner
 from balancedp.scheduler.merging import MergeBackoff
 from balancedp.scheduler.throughput import ThroughputTracker
+from balancedp.scheduler.trimming import padding_advice
 
 
 class _CalledFromBackwardError(ReplanError, RuntimeError):
@@ -149,7 +150,8 @@ class Runtime:
                 yield CallContext(
                     request, cached, self.workers, self.memory, self.throughput, self.warn
                 )
-            except torch.OutOfMemoryError:
+            except torch.OutOfMemoryError as error:
+                error.args = (f"{error}{padding_advice(request)}",)
                 self.memory.forget_failures()  # the next batch deserves a fresh start
                 raise
             finally:

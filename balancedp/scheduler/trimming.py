@@ -36,6 +36,18 @@ def unprobed(rules: TrimRules) -> Warnings:
     return (("unprobed lengths", text),) * rules.assumed
 
 
+def padding_advice(request: Request) -> str:
+    """This ends an out-of-memory error, if the probes needed more room than any sample does."""
+    for padding in request.paddings:
+        for full, longest in zip(padding.full, padding.lengths.max(1, initial=0), strict=True):
+            if full > rounded_up(longest):
+                return (
+                    f" trim_padding must check one sample at the padded length of {full}, though "
+                    f"the longest has {longest} tokens. Pad batches only to their longest sample."
+                )
+    return ""
+
+
 def why_untrimmed(request: Request, rules: TrimRules, spec: OutputSpec) -> str | None:
     if request.snapshot.batch_norm:
         return "BatchNorm's statistics include the padding"

@@ -400,6 +400,18 @@ def test_a_first_probe_with_no_room_trims_nothing_and_says_so(sim):
     assert min(length for *_, length in passes) < LONGEST / 2
 
 
+@pytest.mark.parametrize("window", [False, True])
+def test_running_out_of_memory_for_needless_padding_names_it(sim, window):
+    net, twin, _ = build(width=256)
+    model, batch = sim.wrap(net.requires_grad_(False), trim_padding=True), of_lengths(5, 30, 9)
+    net.net[2].requires_grad_(), twin.net[:2].requires_grad_(False)
+    long = {k: F.pad(t, (0, 700), value=-100 * (k == "labels")) for k, t in batch.items()}
+    limit(0, 4), limit(1, 4)
+    with pytest.raises(torch.OutOfMemoryError, match="length of 730, though the longest has 30"):
+        model.forward_backward_many([long] * 2) if window else model.forward_backward(**long)
+    check(model, twin, "forward_backward", batch)
+
+
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
 def test_rope_scaling_is_noticed_even_in_half_precision(sim, kind):
     transformers = library("transformers")

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 import weakref
 from unittest import mock
 
@@ -11,6 +12,7 @@ from memory.scarcity import Saboteur
 from reference import Around, both_routes, check_call, rand, same_gradients, train, twins
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 from balancedp.replica.replica import Replica
@@ -66,6 +68,10 @@ LATER_EDITS = EDITS | {
     "a second hook": lambda self: self.net[0].register_forward_hook(lambda _, __, out: out * 2),
     "an entry": lambda self: self.gains.append(2.0),
     "an empty table": lambda self: self.net[1]._buffers.update({"gain": torch.tensor(2.0)}),
+    "a key": lambda self: self.keyed.update({self.keyed.popitem()[0] + 1: None}),
+    "the keys' order": lambda self: self.keyed.update({1: self.keyed.pop(1)}),
+    "a buffer's attribute": lambda self: setattr(self.offset, "gain", 2.0),
+    "a buffer's gradient": lambda self: setattr(self.offset, "grad", self.offset.clone()),
     "a buffer": lambda self: self.offset.add_(1),
     "a buffer, with no trace": lambda self: self.offset.data.add_(1),
 }
@@ -78,6 +84,7 @@ LATER_EDITS = EDITS | {
 def test_what_one_piece_does_to_its_replica_does_not_reach_the_next(rig, edit, when, piece):
     def body(self, x, edits):
         gains = getattr(self, "gain", 1.0), getattr(self.net[1], "gain", 1.0), *self.gains
+        gains += getattr(self.offset, "gain", 1), self.offset.grad is None, [*self.keyed][-1]
         loss = (self.net(x) + self.offset).square().mean() * sum(gains)
         if edits.any() and self is not twin and not torch._C._len_torch_dispatch_stack():
             if when == "forward":
@@ -87,7 +94,7 @@ def test_what_one_piece_does_to_its_replica_does_not_reach_the_next(rig, edit, w
         return loss
 
     net = Around(body)
-    net.gains = [1.0]
+    net.gains, net.keyed = [1.0], {1: None, 2: None}
     net.register_buffer("offset", rand(5))
     net.net[0].register_forward_hook(lambda _, __, out: out + 1)
     (net, twin), x, edits = twins(net), rand(20, 6), torch.arange(20) == 4 * piece
@@ -129,6 +136,33 @@ def test_a_replica_that_refers_to_itself_keeps_no_weights_after_a_step(sim, fail
         assert copies and not any(copy() is not None for copy in copies)
     finally:
         gc.enable()
+
+
+def test_a_key_that_forward_replaces_reaches_the_module(rig):
+    def body(self, x):
+        self.keyed[self.keyed.popitem()[0] + 1] = None
+        return self.net(x)
+
+    net = Around(body)
+    net.keyed = {0: None}
+    rig.wrap(net)(rand(8, 6))
+    assert net.keyed == {1: None}
+
+
+def test_workers_take_turns_at_the_cache_of_parametrizations(rig):
+    def body(self, x):
+        with parametrize.cached():
+            time.sleep(0.002)  # so that the other worker would enter too
+            return self.net(self.net(x))
+
+    net, twin = (
+        Around(body, parametrizations.weight_norm(each)) for each in twins(nn.Linear(6, 6))
+    )
+    model = rig.wrap(net.double(), shares=(1, 1), loss_fn=F.mse_loss, max_micro_batch=2)
+    x, y = rand(32, 6), rand(32, 6)
+    model.forward_backward(x, target=y)
+    F.mse_loss(twin.double()(x), y).backward()
+    same_gradients(net, twin)
 
 
 def test_a_checkpoint_keeps_its_own_replica_while_later_calls_run(sim):
