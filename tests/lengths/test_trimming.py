@@ -2,7 +2,6 @@
 
 import warnings
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import simgpu
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory.scarcity import limit, never_out_of_memory, out_of_memory, peak_during
+from memory.scarcity import Saboteur, limit, never_out_of_memory, out_of_memory, peak_during
 from models.available import library, pretrained
 from reference import Around, both_routes, check_call, mlp, rand, same, same_gradients, train, twins
 from torch import nn
@@ -537,41 +536,34 @@ def test_a_pass_that_runs_out_of_memory_makes_smaller_pieces(sim):
     assert min(length for *_, length in passes) < LONGEST / 2
 
 
-def wide_tagger(self, input_ids, attention_mask, labels):
+def wide(saboteur):
     """Its gradients are large, and the last two are views of one tensor."""
-    if not torch._C._len_torch_dispatch_stack():
-        self.passes.append(len(input_ids))
-    words, *layers, first, second = self.net
-    x = words[input_ids]
-    for weight in layers:
-        x = (x @ weight).tanh()
-        if len(self.passes) == self.fails_in > 0 and weight is layers[4]:
-            x.register_hook(mock.Mock(side_effect=out_of_memory()))
-    return F.cross_entropy((x @ (first[None] + second[None]))[..., :11].mT, labels)
 
+    def body(self, input_ids, attention_mask, labels):
+        words, first, second = self.net[0]
+        hidden = self.net[1](words[input_ids])
+        return F.cross_entropy((hidden @ (first[None] + second[None]))[..., :11].mT, labels)
 
-def wide(fails_in=0):
-    weights = nn.ParameterList(rand(512, 512) / 20 for _ in range(12))
-    net, twin = twins(Around(wide_tagger, weights))
-    net.passes, net.fails_in, twin.passes, twin.fails_in = Log(), fails_in, Log(), 0
-    return net, twin
-
-
-class Log(list):
-    """Replicas share it, since it is no plain list."""
+    weights = nn.ParameterList(rand(512, 512) / 20 for _ in range(3))
+    layers = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(9))).double()
+    return twins(Around(body, nn.ModuleList([weights, saboteur.around(layers)])))
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("fails_in", [0, 3])
-def test_large_gradients_add_up_over_the_pieces(rig, devices, fails_in):
-    net, twin = wide(fails_in)
+@pytest.mark.parametrize("fails", [False, True])
+def test_large_gradients_add_up_over_the_pieces(rig, devices, fails):
+    net, twin = wide(saboteur := Saboteur())
     model = rig.wrap(net, range(devices), [1] * devices, trim_padding=True, max_micro_batch=3)
-    check(model, twin, "forward_backward", padded())
-    assert (sum(net.passes) > 24) == bool(fails_in)
+    batch = padded()
+    for _ in range(2):  # the third call has no probe
+        check(model, twin, "forward_backward", batch)
+    saboteur.arm(lambda place, nth, _: fails and (place, nth) == (devices - 1, 2) and "backward")
+    check(model, twin, "forward_backward", batch)
+    assert saboteur.failures == fails
 
 
 def test_later_pieces_hold_no_second_set_of_large_gradients(sim):
-    net, _ = wide()
+    net, _ = wide(Saboteur())
     model, batch = sim.wrap(net, (0,), None, trim_padding=True, max_micro_batch=4), padded(12, 16)
     for _ in range(2):  # the third call has no probe
         model.forward_backward(**batch)
