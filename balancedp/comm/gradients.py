@@ -5,7 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import has_grad_hook, has_post_accumulate_hook, has_storage
+from balancedp._torch_compat import (
+    has_grad_hook,
+    has_post_accumulate_hook,
+    has_storage,
+    shares_memory,
+)
 from balancedp.comm.buckets import BUCKET_BYTES, Bucket, is_dense
 from balancedp.comm.copies import send
 from balancedp.comm.tensor_list import TensorList
@@ -92,6 +97,11 @@ def are_plain(grads: Gradients) -> bool:
     """Plain gradients are neither sparse nor batched."""
     present = [grad for grad in grads if grad is not None]
     return {Tensor}.issuperset(map(type, present)) and all(map(has_storage, present))
+
+
+def can_overwrite(grad: Tensor) -> bool:
+    """This is true of a plain gradient whose memory no other tensor has."""
+    return are_plain([grad]) and not shares_memory(grad)
 
 
 def chosen(

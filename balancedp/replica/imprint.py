@@ -22,8 +22,8 @@ class Imprint:
         self._lengths = list(map(len, containers))
         self._keys, self._before = list(chain.from_iterable(containers)), list(self._entries())
 
-    def _entries(self) -> Iterator[Any]:
-        known, others = self.containers[: self._dicts], self.containers[self._dicts :]
+    def _entries(self, skipped: int = 0) -> Iterator[Any]:
+        known, others = self.containers[skipped : self._dicts], self.containers[self._dicts :]
         views = (each.values() if isinstance(each, dict) else each for each in others)
         return chain.from_iterable(chain(map(dict.values, known), views))
 
@@ -32,8 +32,15 @@ class Imprint:
         return self._lengths == list(map(len, self.containers)) and self._has_same_entries()
 
     def _has_same_entries(self) -> bool:
-        same_keys = map(operator.is_, chain.from_iterable(self.containers), self._keys)
-        return all(map(operator.is_, self._entries(), self._before)) and all(same_keys)
+        skipped = self._unchanged_dicts()
+        start, keys = sum(self._lengths[:skipped]), chain.from_iterable(self.containers[skipped:])
+        same_keys = map(operator.is_, keys, self._keys[start:])
+        same_entries = map(operator.is_, self._entries(skipped), self._before[start:])
+        return all(same_entries) and all(same_keys)
+
+    def _unchanged_dicts(self) -> int:
+        """So many of the first containers need not be read."""
+        return 0
 
     def edits(self) -> Iterator[Edit]:
         """Where there are no keys, the key is a position and the entries are all from there on."""
@@ -63,12 +70,10 @@ class VersionedImprint(Imprint):
 
     def __init__(self, dicts: Sequence[dict[Any, Any]], others: Sequence[Any]) -> None:
         super().__init__([*dicts, *others], len(dicts))
-        self._versions, self._others = dict_versions(dicts), Imprint(others)
+        self._versions = dict_versions(dicts)
 
-    def _has_same_entries(self) -> bool:
-        if self._versions == dict_versions(self.containers[: self._dicts]):
-            return self._others._has_same_entries()
-        return super()._has_same_entries()
+    def _unchanged_dicts(self) -> int:
+        return self._dicts if self._versions == dict_versions(self.containers[: self._dicts]) else 0
 
 
 def put(container: Any, key: Any, value: Any) -> Any:

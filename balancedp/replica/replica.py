@@ -95,14 +95,14 @@ class Replica:
         return VersionedImprint(dicts, others + [each for _, _, each in self.containers])
 
     def can_run_again(self) -> bool:
-        """This is true if, given `fresh_buffers`, it would be the same as a new replica."""
+        """This is true if, after `reset_buffers`, it would be the same as a new replica."""
         copies = self._copies
         if copies is None or len(self._snapshot.unscripted) < len(self.modules):
             return False
         intact = copies.are_intact() and not any(copies.hook_tables)
         return intact and all(map(_has_only_values, self.buffers)) and self.imprint.is_current()
 
-    def fresh_buffers(self, values: Sequence[Tensor]) -> None:
+    def reset_buffers(self, values: Sequence[Tensor]) -> None:
         """Some kernels write without a trace, so even buffers that seem unchanged are replaced."""
         for buffer, value in zip(self.buffers, values, strict=True):
             buffer.data = value
@@ -143,6 +143,7 @@ class Replica:
 
 
 def _has_only_values(buffer: Tensor) -> bool:
+    """A gradient, a hook or an attribute would outlast new values."""
     if not are_plain([buffer]) or buffer.requires_grad:
         return False
     return buffer.grad is None and not (vars(buffer) or has_grad_hook(buffer))

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import foreach_mul_, shares_memory
+from balancedp._torch_compat import foreach_mul_
 from balancedp.batch.rules import find_loss
 from balancedp.comm.copies import send
-from balancedp.comm.gradients import Gradients, are_plain
+from balancedp.comm.gradients import Gradients, can_overwrite
 from balancedp.request.request import Request
 
 NO_GRADIENT = (
@@ -88,7 +88,7 @@ class _Deliver(torch.autograd.Function):
 def _scale(grads: list[Tensor], factor: Tensor) -> None:
     own = []
     for k, grad in enumerate(grads):
-        if are_plain([grad]) and not shares_memory(grad):
+        if can_overwrite(grad):
             own.append(grad)
         else:
             grads[k] = grad * factor

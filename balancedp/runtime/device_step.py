@@ -93,7 +93,7 @@ def forward_piece(
         if reused is None:
             _await_params(shard.incoming, replica)
         else:
-            reused.fresh_buffers(buffers)
+            reused.reset_buffers(buffers)
         with around(replica):
             request.run(spec, replica, leaves, piece)
         if shard.access is not None:
@@ -128,7 +128,7 @@ class DeviceStep:
     stop: threading.Event  # another worker has failed
     compiled: bool
     _changed: bool = False  # the latest forward pass has left something on its replica
-    _kept: Replica | None = None  # for the next piece
+    _replica: Replica | None = None  # kept for the next piece
 
     def each_piece(
         self, run: Callable[[int, int], T], *, elastic: bool, spoilt: Callable[[], bool] = bool
@@ -140,7 +140,7 @@ class DeviceStep:
         try:
             return self._each_piece(run, elastic, spoilt)
         finally:
-            self._release_kept()
+            self._release_replica()
 
     def _each_piece(
         self, run: Callable[[int, int], T], elastic: bool, spoilt: Callable[[], bool]
@@ -215,13 +215,20 @@ class DeviceStep:
             self._changed = bool(found := tracker.changes())
             changes.absorb(self._collect(replica, found, piece))
 
-        if self._kept and not (self._kept.params is shard.params and self._kept.can_run_again()):
-            self._release_kept()
+        if (kept := self._replica) and not (kept.params is shard.params and kept.can_run_again()):
+            self._release_replica()
         counted = self._shows_memory(start)
         began, before = time.perf_counter(), allocated_memory(shard.device) if counted else 0
         try:
             piece, replica = forward_piece(
-                request, spec, shard, start, size, track, compiled=self.compiled, reused=self._kept
+                request,
+                spec,
+                shard,
+                start,
+                size,
+                track,
+                compiled=self.compiled,
+                reused=self._replica,
             )
         except _ConstantWritten:
             raise ReplanError from None
@@ -247,21 +254,21 @@ class DeviceStep:
             updates = BufferUpdates(snapshot, replica, skip, self.call.effects.written)
         return piece, replica, partial(self._accept, stats, updates, changes)
 
-    def keep(self, replica: Replica) -> None:
+    def keep_replica(self, replica: Replica) -> None:
         """The next piece may run on this replica, whose backward pass is over."""
-        self._kept = replica
+        self._replica = replica
         if self._changed or self.shard.access is not None:
-            self._release_kept()
+            self._release_replica()
 
     def detached(self, value: Any) -> Any:
         """The result has no graph, and leaves the device if that has no room for it."""
         device = None if self.shard.resident else self.call.request.settings.output_device
         return map_tensors(value, lambda t: send(t.detach(), device or t.device), result=True)
 
-    def _release_kept(self) -> None:
-        if self._kept is not None:
-            self._kept.release()
-            self._kept = None
+    def _release_replica(self) -> None:
+        if self._replica is not None:
+            self._replica.release()
+            self._replica = None
 
     def _timed(self, run: Callable[[int, int], T], start: int, size: int) -> T:
         self.report.timers.append(timer := Timer(self.shard.device))

@@ -160,7 +160,7 @@ class FusedPasses:
             self._flush()
             replica.release()
             raise
-        self.step.keep(replica)
+        self.step.keep_replica(replica)
         self._kept = self._to_owners.count if self._to_owners else 0
         self._accept(count, accept)
         return piece

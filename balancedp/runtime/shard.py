@@ -12,7 +12,7 @@ from balancedp._torch_compat import foreach_add_, shares_memory, subclasses_disa
 from balancedp.batch.split import Leaves
 from balancedp.batch.tree import tensors_in, with_tensors
 from balancedp.comm.fetched_weight import WeightAccess
-from balancedp.comm.gradients import Gradients, are_plain
+from balancedp.comm.gradients import Gradients, are_plain, can_overwrite
 from balancedp.comm.incoming import IncomingParams
 from balancedp.replica.buffers import DeviceBuffers
 from balancedp.runtime.dealt import Cut
@@ -78,10 +78,10 @@ class GradAccumulator:
         If that pass fails, those sums are lost.
         """
         for k, total in enumerate(self.sums):
-            if total is None or total.numel() < _LARGE or not are_plain([total]):
+            if total is None or total.numel() < _LARGE or not can_overwrite(total):
                 continue
             leaf = self.leaves[k]
-            if total.dtype == leaf.dtype and total.itemsize >= 4 and not shares_memory(total):
+            if total.dtype == leaf.dtype and total.itemsize >= 4:
                 leaf.grad, self.sums[k] = total, None
 
     def take(self, positions: Sequence[int]) -> Gradients | None:

@@ -37,7 +37,7 @@ def unprobed(rules: TrimRules) -> Warnings:
 
 
 def padding_advice(request: Request) -> str:
-    """This ends an out-of-memory error, if the probes needed more room than any sample does."""
+    """This ends an out-of-memory error, if a batch is padded beyond its longest sample."""
     for padding in request.paddings:
         for full, longest in zip(padding.full, padding.lengths.max(1, initial=0), strict=True):
             if full > rounded_up(longest):
