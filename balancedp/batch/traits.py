@@ -21,14 +21,15 @@ def trait(value: Any, depth: int = 1) -> Hashable:
     if not depth or isinstance(value, type | ModuleType | MethodType):
         return None
     if isinstance(value, FunctionType):
-        return tuple(trait(_contents(cell), 0) for cell in value.__closure__ or ())
+        return tuple(trait(cell_contents(cell), 0) for cell in value.__closure__ or ())
     entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     if len(entries) > _MOST_ENTRIES:
         return None
     return tuple(trait(entry, 0) for entry in list(entries.values()))
 
 
-def _contents(cell: Any) -> Any:
+def cell_contents(cell: Any) -> Any:
+    """An empty cell gives None."""
     try:
         return cell.cell_contents
     except ValueError:

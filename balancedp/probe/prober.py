@@ -27,6 +27,7 @@ from balancedp.probe.outputs import OutputProbe, describe
 from balancedp.probe.result import FULL_PROBE, Observation, ProbeResult
 from balancedp.probe.side_effects import SideEffects
 from balancedp.replica.compiling import stance
+from balancedp.replica.shared_state import SharedState
 from balancedp.request.caller import CallerState
 from balancedp.request.request import BadCountError, Request
 from balancedp.request.warn import quietly
@@ -198,9 +199,10 @@ class Prober:
         effects = self._known.effects.copy()  # the worker's own
         # What torch says of such odd passes would only alarm the user.
         jobs = {device_index: partial(quietly, job, device, effects)}
-        caller = self._request.caller
+        caller, shared = self._request.caller, SharedState(self._request.snapshot)
         with profiler_label("balancedp::probe"), stance("force_eager"):
             seen = self._workers.run(jobs, caller, threading.Event()).pop(device_index)
+        effects.shared.update(shared.written())
         self._known.effects.merge(effects)
         if not isinstance(seen, BaseException):
             return seen

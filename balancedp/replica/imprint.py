@@ -9,6 +9,7 @@ from typing import Any
 from balancedp._torch_compat import dict_versions
 
 CONTAINERS = frozenset({list, deque, set, dict, OrderedDict, defaultdict, Counter})
+MOST_ENTRIES = 4096  # a larger container is data, which replicas share
 MISSING: Any = object()
 Edit = tuple[int, Any, Any, Any]  # the container's position, a key, the old and the new entry
 

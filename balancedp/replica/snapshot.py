@@ -35,15 +35,15 @@ from balancedp.batchnorm.pooling import (
 from balancedp.comm.tensor_list import TensorList
 from balancedp.replica.builder import ModuleContents, ReplicaBuilder
 from balancedp.replica.flattening import FlatWeights, has_fields
-from balancedp.replica.imprint import CONTAINERS, MISSING
+from balancedp.replica.imprint import CONTAINERS, MISSING, MOST_ENTRIES
 from balancedp.replica.quantized import flatten
 from balancedp.replica.rebind import PLAIN
 from balancedp.replica.stored import StoredTensor
+from balancedp.replica.variables import OutsideVariables
 
 _BUILT_IN = frozenset(vars(nn.Module())) - {"training"} | {IS_REPLICA}
 _SIMPLE = PLAIN | {tuple}
 _KNOWN: dict[tuple[Any, ...], Hashable] = {}
-_MOST_ENTRIES = 4096  # a larger container is data, which replicas share
 _DEPTH = 3  # of containers in containers
 RNN_PREFIX = RNN_PARAMS.removesuffix("s")  # of the lists that an RNN renews in each replica
 Container = tuple[str, Any, Any]  # its attribute's name, the object, and one with its contents
@@ -187,6 +187,10 @@ class ModuleSnapshot:
         held = *self.params, *self.buffers, *self.quantized
         return ReplicaBuilder(self.modules, self.records, held)
 
+    @functools.cached_property
+    def variables(self) -> OutsideVariables:
+        return OutsideVariables(self.modules, self.records, self.loss_fn)
+
     def rebuilt(self, tensors: Sequence[Tensor]) -> list[Any]:
         """These are copies of `quantized`, around one replica's parameters and buffers."""
         return self._flat.rebuild(dict(zip(self._positions, tensors, strict=True)))
@@ -283,7 +287,7 @@ class ModuleSnapshot:
                     self.compiled.append(value)
                 elif kind in CONTAINERS and not name.startswith(RNN_PREFIX):
                     self._containers.append((prefix + name, value))
-                elif kind is np.ndarray and value.size <= _MOST_ENTRIES:
+                elif kind is np.ndarray and value.size <= MOST_ENTRIES:
                     self.shared_arrays.append((prefix + name, value))
                 elif has_fields(value) and id(value) not in self._seen:
                     self._seen.add(id(value))
@@ -312,7 +316,7 @@ class ModuleSnapshot:
 
 
 def _add_container(name: str, container: Any, found: dict[int, Container], depth: int) -> None:
-    if len(container) > _MOST_ENTRIES or id(container) in found:
+    if len(container) > MOST_ENTRIES or id(container) in found:
         return
     values = container.values() if isinstance(container, dict) else container
     if depth and not CONTAINERS.isdisjoint(map(type, values)):

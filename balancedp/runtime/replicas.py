@@ -290,12 +290,7 @@ class ReplicaSet:
             seen.absorb(report.changes)
             report.changes = PieceChanges()
             sizes += report.sizes
-        for name in shared.written():
-            self._warnings["shared", name] = (
-                f"forward changes {name!r}, which all pieces of the batch share, so it changes "
-                "once for each piece and each probe, in no fixed order. Make it a buffer or a "
-                "number on the module, reach it through self, or return it from forward."
-            )
+        self._call.effects.shared.update(shared.written())
         if seen.slots and self._request.merge is not None:
             raise UnmergeableError(CHANGES_MODULE)
         if seen.slots:

@@ -67,6 +67,13 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
     request, schedule = call.request, record.schedule
     for key, text in schedule.warnings:
         call.warn(key, text)
+    for name in sorted(call.effects.shared):
+        call.warn(
+            ("shared", name),
+            f"forward, a hook or loss_fn changes {name!r}, which all pieces of the batch share, so "
+            "it changes once for each piece and each probe, in no fixed order. Make it a buffer "
+            "or a number on the module, reach it through self, or return it from forward.",
+        )
     if schedule.trims and call.effects.cudnn_attention and torch.backends.cuda.cudnn_sdp_enabled():
         call.warn(
             "cuDNN attention",

@@ -126,3 +126,16 @@ def test_a_gans_critic_is_frozen_for_the_generators_step(route):
         train(critic, route, maker(mine(noise, sizes)), target=mine(verdicts, sizes))
         F.mse_loss(critics_twin(makers_twin(noise)), verdicts).backward()
         same_gradients(maker.module, makers_twin)
+
+
+@on_ranks(2)
+def test_a_hook_that_a_probe_advances_is_named():
+    (model, _), step = wrapped(mlp()), 0
+
+    def count(*_):
+        nonlocal step
+        step += 1
+
+    model.module[0].register_forward_hook(count)
+    with pytest.warns(UserWarning, match="changes 'step', which all pieces"):
+        model(mine(rand(13, 6))).sum().backward()
