@@ -128,6 +128,8 @@ def race(rounds: int, target: float, job: Callable[[], Job]) -> Findings:
         yield f"{name:20}{1e3 * statistics.median(times):6.0f} ms", None
     yield f"the last step's pieces: {model.plan.micro_batches}", None
     gain, best = min((median_ratio(seconds[name], seconds[OURS]), name) for name in peers)
+    ratios = (f"{a / b:.2f}" for a, b in zip(seconds[best], seconds[OURS], strict=True))
+    yield f"by round, from step {WARM_UP + 1}, of {TURN} steps each: {' '.join(ratios)}", None
     yield f"{gain:.3f}x {best} (target {target}x)", gain >= target
 
 
