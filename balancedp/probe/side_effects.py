@@ -17,7 +17,7 @@ class Dependence:
 
 @dataclass
 class SideEffects:
-    """These are the side effects that probes and real passes have seen. None is ever forgotten."""
+    """Probes and real passes have seen these side effects. Only `shared` is ever forgotten."""
 
     draws_on_device: bool = False
     draws_on_host: bool = False  # from a generator that all workers share
@@ -26,7 +26,9 @@ class SideEffects:
     generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
     written: set[int] = field(default_factory=set)  # positions among the parameters
     written_buffers: set[str] = field(default_factory=set)  # names
-    shared: set[str] = field(default_factory=set)  # names of what it writes outside a replica
+    shared: set[str] = field(
+        default_factory=set
+    )  # what it wrote outside a replica, until warned of
     state: dict[Hashable, Dependence] = field(default_factory=dict)  # of each kind of change
     dropout: bool = False  # at a rate above 0, also where it was switched off
     loss_writes_outside: bool = False  # as a running metric does, or a critic in a closure

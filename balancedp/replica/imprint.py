@@ -77,6 +77,10 @@ class VersionedImprint(Imprint):
         return self._dicts if self._versions == dict_versions(self.containers[: self._dicts]) else 0
 
 
+def values_of(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
 def put(container: Any, key: Any, value: Any) -> Any:
     """This makes an edit, and returns the value that undoes it."""
     if not isinstance(container, dict):

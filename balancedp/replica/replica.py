@@ -17,7 +17,7 @@ from balancedp._torch_compat import (
 )
 from balancedp.comm.gradients import are_plain
 from balancedp.replica.arriving import ArrivingParams, Replacements
-from balancedp.replica.imprint import Imprint, VersionedImprint, put
+from balancedp.replica.imprint import Imprint, VersionedImprint, put, values_of
 from balancedp.replica.module_copies import ModuleCopies
 from balancedp.replica.rebind import PLAIN, rebind
 from balancedp.replica.snapshot import ModuleSnapshot
@@ -126,7 +126,7 @@ class Replica:
         """The result has the ids of the containers that cannot lead back to the replica."""
         free: set[int] = set()
         for _, _, own in self.containers:
-            values = own.values() if isinstance(own, dict) else own
+            values = values_of(own)
             if PLAIN.issuperset(map(type, values)) or isinstance(own, set):
                 free.add(id(own))
                 continue

@@ -35,7 +35,7 @@ from balancedp.batchnorm.pooling import (
 from balancedp.comm.tensor_list import TensorList
 from balancedp.replica.builder import ModuleContents, ReplicaBuilder
 from balancedp.replica.flattening import FlatWeights, has_fields
-from balancedp.replica.imprint import CONTAINERS, MISSING, MOST_ENTRIES
+from balancedp.replica.imprint import CONTAINERS, MISSING, MOST_ENTRIES, values_of
 from balancedp.replica.quantized import flatten
 from balancedp.replica.rebind import PLAIN
 from balancedp.replica.stored import StoredTensor
@@ -101,7 +101,7 @@ class ModuleSnapshot:
         self.shared_tensors += [
             (name, entry)
             for name, each, _ in self.containers()
-            for entry in (each.values() if isinstance(each, dict) else each)
+            for entry in values_of(each)
             if type(entry) is Tensor and id(entry) not in self._seen
         ]
         self.scripted_batch_norm = any(map(is_scripted_batch_norm, scripted))
@@ -318,7 +318,7 @@ class ModuleSnapshot:
 def _add_container(name: str, container: Any, found: dict[int, Container], depth: int) -> None:
     if len(container) > MOST_ENTRIES or id(container) in found:
         return
-    values = container.values() if isinstance(container, dict) else container
+    values = values_of(container)
     if depth and not CONTAINERS.isdisjoint(map(type, values)):
         for inner in [each for each in values if type(each) in CONTAINERS]:
             _add_container(name, inner, found, depth - 1)

@@ -67,12 +67,14 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
     request, schedule = call.request, record.schedule
     for key, text in schedule.warnings:
         call.warn(key, text)
-    for name in sorted(call.effects.shared):
+    shared, call.effects.shared = call.effects.shared, set()
+    for name in sorted(shared):
         call.warn(
             ("shared", name),
-            f"forward, a hook or loss_fn changes {name!r}, which all pieces of the batch share, so "
-            "it changes once for each piece and each probe, in no fixed order. Make it a buffer "
-            "or a number on the module, reach it through self, or return it from forward.",
+            f"forward, a hook or loss_fn changes {name!r}, which all pieces of the batch share. "
+            "Each piece and each probe may change it, in no fixed order. Return the value from "
+            "forward, or make it an attribute of the wrapped module or of a loss module, and reach "
+            "it through self. If it is a cache of constants, fill it before the first call.",
         )
     if schedule.trims and call.effects.cudnn_attention and torch.backends.cuda.cudnn_sdp_enabled():
         call.warn(

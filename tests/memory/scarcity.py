@@ -73,6 +73,9 @@ class Saboteur:
     layer has its gradient and the first has not.
     """
 
+    # Its counts are meant to follow each pass. The wrapper would warn of that in a `__dict__`.
+    __slots__ = "error", "failures", "passes", "rule"
+
     def __init__(self, error=out_of_memory):
         self.error = error
         self.arm(lambda place, nth, size: None)

@@ -1,12 +1,16 @@
 """A write to something outside the replicas is made by each piece and probe, and must be named."""
 
 import functools
+import gc
 import types
+import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import Around, both_routes, mlp, rand, same, same_gradients, train, twins
+from reference import Around, both_routes, check_call, mlp, rand, same, same_gradients, train, twins
+from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 activations, steps, scales = {}, 0, {"usual": 0.5}
@@ -99,6 +103,56 @@ class Recorder:
         self.calls += 1
 
 
+class Schedule:
+    step = 0
+
+
+class Extractor(nn.Module):
+    def hook(self):
+        self.features = {}
+        return lambda _, __, y: self.features.update(layer=y)
+
+
+class Counted(torch.autograd.Function):
+    @staticmethod
+    def forward(_, y):
+        advance()
+        return y.clone()
+
+    @staticmethod
+    def backward(_, grad):
+        return grad
+
+
+def on_a_class(*_):
+    Schedule.step += 1
+
+
+def on_itself(_, __, y):
+    on_itself.last = y.detach()
+
+
+def on_a_python_module():
+    store = types.ModuleType("store")
+    store.outputs = []
+    return lambda _, __, y: store.outputs.append(y)
+
+
+def in_a_dict_of_meters():
+    meters = {"norm": Recorder()}
+    return lambda *_: meters["norm"].count()
+
+
+def in_a_numpy_scalar():
+    total = np.float32(0)
+
+    def hook(*_):
+        nonlocal total
+        total += 1
+
+    return hook
+
+
 HOOKS = {
     "step": counter,
     "first": memo,
@@ -114,8 +168,15 @@ HOOKS = {
     "activations, under a decorator": lambda: torch.no_grad()(to_a_global_dict),
     "steps": lambda: lambda *_: advance(),
     "latest": lambda: to_a_new_global,
-    "dict, in a partial": lambda: functools.partial(save, {}),
-    "dict, in a default": lambda: eval("lambda _, __, y, kept={}: kept.update(layer=y)"),
+    "an argument of save": lambda: functools.partial(save, {}),
+    "an argument of <lambda>": lambda: eval("lambda _, __, y, kept={}: kept.update(layer=y)"),
+    "Schedule.step": lambda: on_a_class,
+    "on_itself.last": lambda: on_itself,
+    "store.outputs": on_a_python_module,
+    "Extractor.features": lambda: Extractor().hook(),
+    "meters.calls": in_a_dict_of_meters,
+    "total, in NumPy": in_a_numpy_scalar,
+    "steps, in a Function": lambda: lambda _, __, y: Counted.apply(y),
     "Recorder.outputs": Recorder,
     "Recorder.calls": lambda: Recorder().count,
 }
@@ -144,6 +205,47 @@ def test_the_warning_comes_before_the_gradients(sim):
     with pytest.raises(UserWarning, match="'first'"):
         step(sim.wrap(net, loss_fn=F.mse_loss))
     assert all(p.grad is None for p in net.parameters())
+
+
+def test_a_removed_hook_takes_its_tensors_and_its_warning_along(sim):
+    net, found = mlp(), [rand(1)]
+    first, model = weakref.ref(found[0]), sim.wrap(net, loss_fn=F.mse_loss)
+    handle = net[0].register_forward_hook(functools.partial(save, {"found": found}))
+    with pytest.raises(UserWarning, match="an argument of save"):
+        step(model)
+    handle.remove()
+    del found
+    gc.collect()
+    assert first() is None
+    step(model)
+
+
+def test_a_callback_that_is_added_later_is_read(sim):
+    net, callbacks = mlp(), []
+    net[0].register_forward_hook(lambda *given: callbacks[0](*given) if callbacks else None)
+    model = sim.wrap(net, loss_fn=F.mse_loss)
+    step(model)
+    callbacks.append(counter())
+    with named("step"):
+        step(model)
+
+
+def test_a_global_that_cannot_be_inspected_is_left_alone(sim):
+    class Lazy:
+        __slots__ = ()
+
+        def __getattribute__(self, name):
+            raise RuntimeError(name)
+
+    given = {"lazy": Lazy(), "dead": weakref.proxy(Recorder())}
+    net, twin = twins(Around(eval("lambda m, x: m.net(x) if len(x) else (lazy, dead)", given)))
+    check_call(sim.wrap(net), twin, rand(16, 6))
+
+
+def test_a_prior_that_caches_its_constants_needs_no_warning(sim):
+    prior = torch.distributions.Categorical(probs=torch.tensor([0.25, 0.75]))
+    net, twin = twins(Around(lambda self, x: self.net(x) * prior.logits[0].item()))
+    check_call(sim.wrap(net), twin, rand(16, 6))
 
 
 def test_a_hook_that_takes_the_place_of_another_is_read(sim):
