@@ -26,6 +26,7 @@ from balancedp.replica.arriving import CompiledRead
 from balancedp.replica.buffers import BufferUpdates, mark_written
 from balancedp.replica.changes import Change, ChangeTracker, was_rebuilt
 from balancedp.replica.replica import Replica
+from balancedp.request.interrupts import check_interrupt
 from balancedp.request.request import OutputSpec, Request
 from balancedp.runtime.context import CallContext
 from balancedp.runtime.module_state import PieceChanges, without_graph
@@ -151,6 +152,7 @@ class DeviceStep:
         timed = schedule.strategy is Strategy.FUSED and 1 < len(self.shard.cuts) <= _MOST_TIMED
         run = partial(self._timed, run) if timed else run
         while queue and not self.stop.is_set():
+            check_interrupt()
             size = queue[0]
             try:
                 results.append(run(start, size))

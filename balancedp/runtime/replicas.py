@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from balancedp._torch_compat import profiler_label, recompile_limit_times
+from balancedp._torch_compat import in_backward, profiler_label, recompile_limit_times
 from balancedp.batch.join import Joiner
 from balancedp.batch.merge import UnmergeableError
 from balancedp.batch.rules import Piece
@@ -131,13 +131,7 @@ class ReplicaSet:
         in_turn = len(jobs) > 1 and (compiling or self._must_take_turns())
         try:
             with stance("eager_on_recompile", self._compiled and not compiling):
-                outcomes = self._call.workers.run(
-                    timed,
-                    self._request.caller,
-                    self._stop,
-                    in_turn=in_turn,
-                    meanwhile=self._meanwhile,
-                )
+                outcomes = self._run(timed, in_turn=in_turn)
         finally:
             self._broadcaster.finish()
             self._read_reports()
@@ -210,6 +204,17 @@ class ReplicaSet:
         room = room_for_early_gradients(request, schedule.plan, schedule.budgets[0], rate, saved)
         rooms = {request.settings.first_device: room}
         return early_buckets(groups, rooms, wire.by_rows, without) if room > 0 else []
+
+    def _run(
+        self, jobs: Mapping[int, Callable[[], T]], *, in_turn: bool
+    ) -> dict[int, T | BaseException]:
+        workers, state = self._call.workers, (self._request.caller, self._stop)
+        fused = self._schedule.strategy in (Strategy.FUSED, Strategy.FUSED_BUT_LAST)
+        # glibc never serves another thread's large activations from freed memory, but maps them.
+        if fused and len(self._request.settings.devices) == 1 and not in_backward():
+            self._meanwhile()
+            return {0: workers.run_here(0, jobs[0], *state)}
+        return workers.run(jobs, *state, in_turn=in_turn, meanwhile=self._meanwhile)
 
     def _meanwhile(self) -> None:
         self._broadcaster.stream()

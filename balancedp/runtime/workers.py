@@ -6,7 +6,8 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -14,7 +15,7 @@ from balancedp._torch_compat import prepare_compiler_for_threads
 from balancedp.hardware.cores import divide_cores, pin_thread
 from balancedp.hardware.devices import CPU
 from balancedp.request.caller import CallerState
-from balancedp.request.interrupts import interruptible
+from balancedp.request.interrupts import check_interrupt, interruptible
 
 T = TypeVar("T")
 _thread = threading.local()
@@ -59,11 +60,12 @@ class Workers:
         owners = (*getattr(_thread, "owners", ()), self._name)
         # Ctrl-C inside a future's own wait could leave its lock held.
         done = queue.SimpleQueue[object]()
+        tell = partial(done.put, None)
         try:
             for turn in [[k] for k in jobs] if in_turn else [list(jobs)]:
                 try:
                     for k in turn:
-                        job = _attempt, boxes[k], state, self._devices[k], stop, owners, done
+                        job = _attempt, boxes[k], state, self._devices[k], stop, owners, tell
                         futures[k] = self._pool(k).submit(*job)
                 finally:
                     meanwhile()
@@ -73,6 +75,21 @@ class Workers:
             stop.set()
             wait(futures.values())
             raise
+
+    def run_here(
+        self, device_index: int, job: Callable[[], T], state: CallerState, stop: threading.Event
+    ) -> T | BaseException:
+        """This is `run` for one job, with the calling thread as its worker."""
+        prepare_compiler_for_threads()
+        box: list[Any] = [job]
+        outer = getattr(_thread, "owners", ())
+        try:
+            with state.autocast(enabled=False):  # the caller's must not cover the backward pass
+                _attempt(box, state, self._devices[device_index], stop, (*outer, self._name))
+        finally:
+            _thread.owners = outer
+        check_interrupt()
+        return cast("T | BaseException", box.pop())
 
     def _pool(self, device_index: int) -> ThreadPoolExecutor:
         if self._process != os.getpid():  # threads do not survive a fork
@@ -104,7 +121,7 @@ def _attempt(
     device: torch.device,
     stop: threading.Event,
     owners: tuple[object, ...],
-    done: queue.SimpleQueue[object],
+    on_done: Callable[[], object] = lambda: None,
 ) -> None:
     """This replaces the job in `box` with its result or its error.
 
@@ -117,7 +134,7 @@ def _attempt(
     except BaseException as error:
         stop.set()
         box.append(error)
-    done.put(None)
+    on_done()
 
 
 def blame(error: BaseException, where: str) -> BaseException:
