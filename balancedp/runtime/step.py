@@ -71,10 +71,10 @@ def give_warnings(call: CallContext, record: StepRecord) -> None:
     for name in sorted(shared):
         call.warn(
             ("shared", name),
-            f"forward, a hook or loss_fn changes {name!r}, which all pieces of the batch share. "
-            "Each piece and each probe may change it, in no fixed order. Return the value from "
-            "forward, or make it an attribute of the wrapped module or of a loss module, and reach "
-            "it through self. If it is a cache of constants, fill it before the first call.",
+            f"forward changes {name!r}, which all pieces of the batch share, or a hook or loss_fn "
+            "does. Each piece and each probe may change it, in no fixed order. Return the value "
+            "from forward, or make it an attribute of the wrapped module or of a loss module, and "
+            "reach it through self. If it is a cache of constants, fill it before the first call.",
         )
     if schedule.trims and call.effects.cudnn_attention and torch.backends.cuda.cudnn_sdp_enabled():
         call.warn(

@@ -101,6 +101,7 @@ def test_pythons_max_with_nothing_to_count(sim, route, cap):
 
 @both_routes
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("ignore:forward changes 'masks'")  # the test's own record
 def test_a_mask_that_forward_draws(sim, route):
     masks = {}
 
