@@ -99,9 +99,9 @@ def test_pythons_max_with_nothing_to_count(sim, route, cap):
     check_own_loss(sim, route, net, *batches, max_micro_batch=cap)
 
 
+@pytest.mark.filterwarnings("ignore:forward changes 'masks'")  # the test's own record
 @both_routes
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.filterwarnings("ignore:forward changes 'masks'")  # the test's own record
 def test_a_mask_that_forward_draws(sim, route):
     masks = {}
 
