@@ -26,9 +26,7 @@ class SideEffects:
     generators: dict[int, torch.Generator] = field(default_factory=dict)  # of its own
     written: set[int] = field(default_factory=set)  # positions among the parameters
     written_buffers: set[str] = field(default_factory=set)  # names
-    shared: set[str] = field(
-        default_factory=set
-    )  # what it wrote outside a replica, until warned of
+    shared: set[str] = field(default_factory=set)  # names written outside the replicas
     state: dict[Hashable, Dependence] = field(default_factory=dict)  # of each kind of change
     dropout: bool = False  # at a rate above 0, also where it was switched off
     loss_writes_outside: bool = False  # as a running metric does, or a critic in a closure

@@ -50,7 +50,7 @@ class Imprint:
         starts = list(accumulate(self._lengths, initial=0))
         for k, now in enumerate(self.containers):
             keys, values = (each[starts[k] : starts[k + 1]] for each in (self._keys, self._before))
-            held = chain(now, now.values() if isinstance(now, dict) else now)
+            held = chain(now, values_of(now))
             if len(now) == len(values) and all(map(operator.is_, held, keys + values)):
                 continue
             if not isinstance(now, dict):

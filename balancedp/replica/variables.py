@@ -19,7 +19,8 @@ from balancedp.replica.builder import ModuleContents
 from balancedp.replica.imprint import CONTAINERS, values_of
 from balancedp.replica.rebind import PLAIN
 
-_NAMESPACES = type, ModuleType, FunctionType, nn.Module  # too large to watch whole
+_NAMED = type, ModuleType, FunctionType
+_NAMESPACES = *_NAMED, nn.Module  # too large to watch whole
 _CODE = BuiltinFunctionType, property, staticmethod, classmethod
 NO_STATE = bool, str, bytes, logging.Logger, *_CODE, *_NAMESPACES
 _MOST_FUNCTIONS = 64  # in a list or a dict; a larger one is a registry
@@ -50,13 +51,13 @@ class OutsideVariables:
         self._known: tuple[_Search, object] | None = None
 
     def current(self) -> list[Variable]:
-        if self._known is None or self._known[1] != self._code_in(self._known[0]):
+        if self._known is None or self._known[1] != self._fingerprint(self._known[0]):
             search = _Search(self._layers)
             search.start([*self._stored, *self._hooks], self._loss_fn)
-            self._known = search, self._code_in(search)
+            self._known = search, self._fingerprint(search)
         return self._known[0].variables
 
-    def _code_in(self, search: "_Search") -> object:
+    def _fingerprint(self, search: "_Search") -> object:
         """The result changes when a hook or a callback does. A hook's key is never used again."""
         held = (_functions_in(each.read()) for each in search.callbacks)
         return list(map(list, self._hooks)), [list(map(id, each)) for each in held]
@@ -121,9 +122,9 @@ class _Search:
                 if type(each) is not FunctionType or each.__globals__ is table:
                     self._follow(each)
         self._arguments(function, function.__name__)
-        kin = [kind for kind in self._kinds if kind.__module__ == file]
+        same_file = [kind for kind in self._kinds if kind.__module__ == file]
         spaces = [each for each in named if _is(each, _NAMESPACES) and id(each) not in self._own]
-        for each in (*[owner] * (owner is not None), *kin, *spaces):
+        for each in (*[owner] * (owner is not None), *same_file, *spaces):
             applied = _is(each, type) and issubclass(each, torch.autograd.Function)
             self._attributes(each, ("forward", "backward") if applied else attributes, assigned)
 
@@ -137,9 +138,9 @@ class _Search:
             table, is_class = fields_of(home), _is(home, type)
             if table is None or _is_skipped(home.__module__ if is_class else table.get("__name__")):
                 continue
-            label = home.__name__ if _is(home, _NAMESPACES[:3]) else kind.__name__
-            coming = assigned if home is owner else ()
-            for name in (each for each in names if each in table or each in coming):
+            label = home.__name__ if _is(home, _NAMED) else kind.__name__
+            future = assigned if home is owner else ()
+            for name in (each for each in names if each in table or each in future):
                 get = functools.partial(_attribute, name)
                 self._add((id(home), name), f"{label}.{name}", home, get)
                 if not _is(home, ModuleType):
